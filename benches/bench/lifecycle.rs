@@ -1,0 +1,118 @@
+//! A 1 GiB volume from creation to deletion, beside two ways of doing that without Bowline.
+//! Neither of those keeps a record or syncs anything.
+
+use std::fs::{self, File};
+use std::os::fd::AsRawFd;
+use std::path::Path;
+
+use linux_raw_sys::loop_device as lo;
+use nix::libc::ioctl;
+use nix::mount::{MsFlags, mount, umount};
+
+use crate::rig::{GIB, Rig};
+use crate::{cmd, in_turns, median, sh, timed, verdict};
+
+const ROUNDS: usize = 101;
+const CALLS: [&str; 8] = ["create", "attach", "stage", "publish", "unpublish", "unstage", "detach", "delete"];
+
+pub fn run() {
+    let rig = Rig::new();
+    let idle = rig.server.status("VmRSS");
+    let folder = rig.sandbox.path("baseline");
+    fs::create_dir_all(folder.join("staging")).unwrap();
+
+    for filesystem in ["xfs", "ext4"] {
+        let mut steps = [const { Vec::new() }; 8];
+        let mut bowline = || {
+            let times = through_bowline(&rig, filesystem);
+            steps.iter_mut().zip(times).for_each(|(samples, time)| samples.push(time));
+            times.iter().sum()
+        };
+        let mut programs = || timed(|| with_programs(&folder, filesystem));
+        let mut calls = || timed(|| with_system_calls(&folder, filesystem));
+        let [ours, programs, calls] = in_turns(ROUNDS, [&mut bowline, &mut programs, &mut calls]);
+
+        println!("{filesystem}: Bowline {ours:.1} ms, (a) programs {programs:.1} ms, (b) system calls {calls:.1} ms");
+        println!("  {:.2}x as fast as (a); at least 2x: {}", programs / ours, verdict(programs / ours >= 2.0));
+        println!("  {:.2}x the time of (b); at most 1.5x: {}", ours / calls, verdict(ours / calls <= 1.5));
+        let each = CALLS.iter().zip(steps).map(|(call, samples)| format!("{call} {:.2}", median(samples)));
+        println!("  {}", each.collect::<Vec<_>>().join(", "));
+    }
+    let after = rig.server.status("VmRSS");
+    println!("resident: {idle} KiB idle, {after} KiB after all this; under 12 MiB: {}", verdict(after < 12 * 1024));
+}
+
+fn through_bowline(rig: &Rig, filesystem: &str) -> [f64; 8] {
+    let (claim, mut made) = (rig.claim("bench").kind(filesystem).size(GIB), None);
+    let create = timed(|| made = Some(claim.create()));
+    let volume = made.unwrap();
+    // Kubelet's job, as it is for the others.
+    fs::create_dir_all(&volume.staging).unwrap();
+    [
+        create,
+        timed(|| volume.attach().unwrap()),
+        timed(|| volume.stage().unwrap()),
+        timed(|| volume.publish().unwrap()),
+        timed(|| volume.unpublish().unwrap()),
+        timed(|| volume.unstage().unwrap()),
+        timed(|| volume.detach().unwrap()),
+        timed(|| volume.delete().unwrap()),
+    ]
+}
+
+fn allocate(image: &Path) -> File {
+    let file = File::options().read(true).write(true).create_new(true).open(image).unwrap();
+    rustix::fs::fallocate(&file, rustix::fs::FallocateFlags::empty(), 0, GIB).unwrap();
+    file
+}
+
+/// Both baselines get the quickest options that keep the image allocated.
+fn mkfs(filesystem: &str, device: &str) {
+    match filesystem {
+        "xfs" => sh!("mkfs.xfs", "-q", "-f", "-K", device),
+        _ => sh!("mkfs.ext4", "-q", "-F", "-m0", "-Enodiscard,assume_storage_prezeroed=1", device),
+    };
+}
+
+fn with_programs(folder: &Path, filesystem: &str) {
+    let [image, staging, target] = ["image", "staging", "target"].map(|name| folder.join(name));
+    allocate(&image);
+    let device = sh!("losetup", "--find", "--show", "--direct-io=on", "--sector-size=4096", image);
+    assert_eq!(cmd!("blkid", "-p", device).status().unwrap().code(), Some(2));
+    mkfs(filesystem, &device);
+    sh!("mount", "-t", filesystem, device, staging);
+    fs::create_dir(&target).unwrap();
+    sh!("mount", "--bind", staging, target);
+    sh!("umount", target);
+    fs::remove_dir(&target).unwrap();
+    sh!("umount", staging);
+    sh!("losetup", "--detach", device);
+    fs::remove_file(image).unwrap();
+}
+
+#[allow(unsafe_code, reason = "this baseline must share no code with the driver")]
+fn with_system_calls(folder: &Path, filesystem: &str) {
+    let [image, staging, target] = ["image", "staging", "target"].map(|name| folder.join(name));
+    let (file, control) = (allocate(&image), File::open("/dev/loop-control").unwrap());
+    // SAFETY: no argument is passed.
+    let path = format!("/dev/loop{}", unsafe { ioctl(control.as_raw_fd(), lo::LOOP_CTL_GET_FREE as _) });
+    let device = File::options().read(true).write(true).open(&path).unwrap();
+    // SAFETY: the struct holds only integers, is the type this ioctl reads, and outlives the call.
+    unsafe {
+        let mut config =
+            lo::loop_config { fd: file.as_raw_fd().cast_unsigned(), block_size: 4096, ..std::mem::zeroed() };
+        config.info.lo_flags = lo::LO_FLAGS_DIRECT_IO as u32;
+        assert_eq!(ioctl(device.as_raw_fd(), lo::LOOP_CONFIGURE as _, &raw const config), 0);
+    }
+    mkfs(filesystem, &path);
+    mount(Some(path.as_str()), &staging, Some(filesystem), MsFlags::empty(), None::<&str>).unwrap();
+    fs::create_dir(&target).unwrap();
+    mount(Some(&staging), &target, None::<&str>, MsFlags::MS_BIND, None::<&str>).unwrap();
+    umount(&target).unwrap();
+    fs::remove_dir(&target).unwrap();
+    umount(&staging).unwrap();
+    // SAFETY: no argument is passed.
+    assert_eq!(unsafe { ioctl(device.as_raw_fd(), lo::LOOP_CLR_FD as _) }, 0);
+    drop((device, file));
+    fs::remove_file(image).unwrap();
+}

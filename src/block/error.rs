@@ -1,0 +1,41 @@
+use std::path::PathBuf;
+
+use super::{Filesystem, LoopNumber};
+use crate::os::OsError;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Os(#[from] OsError),
+    #[error(
+        "cannot open /dev/loop-control: {0}; run as root (in a privileged container, with the host's /dev) \
+         on a kernel with the loop module (`modprobe loop`)"
+    )]
+    NoLoopSupport(std::io::Error),
+    #[error("{0} was added but did not appear; mount the host's /dev into the container")]
+    StaticDev(LoopNumber),
+    #[error("no loop device could be had: other programs took each one first")]
+    NoFreeDevice,
+    #[error("{device} is still in use by {users}")]
+    DeviceInUse { device: LoopNumber, users: String },
+    #[error("{0:?} is still in use; stop the processes that have files open there")]
+    MountInUse(PathBuf),
+    #[error("{program} is not installed on this node; install the {package} package")]
+    ToolMissing { program: &'static str, package: &'static str },
+    #[error("{program} failed ({status}): {output}")]
+    ToolFailed { program: &'static str, status: std::process::ExitStatus, output: String },
+    #[error("mkfsOptions: {option:?} {problem}")]
+    BadMkfsOption { option: String, problem: String },
+    #[error("bad mount option {option:?}: {problem}")]
+    BadMountOption { option: String, problem: String },
+    #[error("cannot mount the {filesystem} on {device}: {cause}; nothing was reformatted, and it may need repair")]
+    Unmountable { filesystem: Filesystem, device: LoopNumber, cause: String },
+    #[error("the ext4 on {device} needs repair by hand, and was left as it is: {findings}")]
+    NeedsRepair { device: LoopNumber, findings: String },
+    #[error("the kernel refuses to grow this ext4 while it is mounted: {0}; it grows when it is next staged")]
+    OnlineGrowthRefused(&'static str),
+    #[error("the filesystem is mounted read-only, so it cannot grow; it grows when it is next staged writable")]
+    ReadOnlyGrowth,
+}

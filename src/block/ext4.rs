@@ -1,0 +1,86 @@
+//! What only ext4 needs: checks before mounting, offline growth and `lost+found`.
+
+use std::os::unix::fs::FileExt;
+
+use rustix::fs::AtFlags;
+
+use super::tool::{self, E2FSCK, RESIZE2FS};
+use super::{Error, LoopDevice, Mount, Result};
+use crate::os::Context;
+
+/// The primary superblock. It is only ever read.
+pub struct Superblock([u8; 1024]);
+
+impl Superblock {
+    /// Gives `None` if the device does not start like an ext4.
+    pub fn read(device: &LoopDevice) -> Result<Option<Self>> {
+        let mut superblock = Self([0; 1024]);
+        device.file.read_exact_at(&mut superblock.0, 1024).doing(format_args!("read {}", device.number))?;
+        let is_plausible = superblock.field(0x38, 2) == 0xEF53 && superblock.field(0x18, 4) <= 6;
+        Ok((is_plausible && superblock.field(0x20, 4) > 0).then_some(superblock))
+    }
+
+    fn field(&self, offset: usize, length: usize) -> u64 {
+        self.0[offset..offset + length].iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte))
+    }
+
+    /// Whether the kernel has met corruption. A journal that awaits replay is no error: mounting replays it.
+    pub fn has_errors(&self) -> bool {
+        const ERROR_STATE: u64 = 2;
+        self.field(0x3A, 2) & ERROR_STATE != 0
+    }
+
+    /// Only this layout survived being killed in the middle of `resize2fs`.
+    pub fn is_safe_to_grow_offline(&self) -> bool {
+        const RESIZE_INODE: u64 = 0x10;
+        const META_BG: u64 = 0x10;
+        self.field(0x5C, 4) & RESIZE_INODE == 0 && self.field(0x60, 4) & META_BG != 0
+    }
+
+    pub(super) fn block_size(&self) -> u64 {
+        1024 << self.field(0x18, 4)
+    }
+
+    /// A last group too small for its own tables is left out, so a full-grown ext4 may end early.
+    pub(super) fn is_smaller_than(&self, device_size: u64) -> bool {
+        let blocks = self.field(0x04, 4) | self.field(0x150, 4) << 32;
+        let available = device_size / self.block_size();
+        let tail = available % self.field(0x20, 4);
+        let tables = self.field(0x28, 4) * self.field(0x58, 2) / self.block_size();
+        blocks < if tail < tables + 64 { available - tail } else { available }
+    }
+}
+
+/// Checks the filesystem, making only the repairs that e2fsck holds safe without a person.
+pub fn check(device: &LoopDevice) -> Result<()> {
+    fsck(device, "-fp")
+}
+
+/// Mends what an interrupted [`grow_offline`] left. The filesystem was clean before that began.
+pub fn recover_from_growth(device: &LoopDevice) -> Result<()> {
+    fsck(device, "-fy")
+}
+
+fn fsck(device: &LoopDevice, mode: &str) -> Result<()> {
+    let output = E2FSCK.output(&[mode, "-Enodiscard", &device.number.to_string()])?;
+    match output.status.code() {
+        // Clean, or corrected.
+        Some(0..=3) => Ok(()),
+        Some(4..=15) => Err(Error::NeedsRepair { device: device.number, findings: tool::summary(&output) }),
+        _ => Err(E2FSCK.failure(&output)),
+    }
+}
+
+/// Grows an unmounted filesystem that has just passed [`check`].
+pub fn grow_offline(device: &LoopDevice) -> Result<()> {
+    RESIZE2FS.run(&["-f", &device.number.to_string()])
+}
+
+/// Removes `lost+found` if it is empty, because databases refuse a data directory that is not.
+pub fn remove_lost_and_found(mount: &Mount) -> Result<()> {
+    let root = mount.root()?;
+    match rustix::fs::unlinkat(&root, "lost+found", AtFlags::REMOVEDIR) {
+        Err(rustix::io::Errno::NOTEMPTY | rustix::io::Errno::NOENT) => Ok(()),
+        removed => Ok(removed.map_err(Into::into).and_then(|()| root.sync_all()).doing("remove lost+found")?),
+    }
+}

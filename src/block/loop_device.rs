@@ -1,0 +1,197 @@
+//! One loop device: what it maps, and how it lets go.
+
+use std::fmt;
+use std::fs::{self, File};
+use std::io::{self, Seek, SeekFrom};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::PathBuf;
+
+use linux_raw_sys::loop_device::{LO_FLAGS_AUTOCLEAR, LO_FLAGS_DIRECT_IO, LO_FLAGS_READ_ONLY, loop_info64};
+use nix::errno::Errno;
+use nix::libc;
+
+use super::{Error, Result, sys, users};
+use crate::os::{Context, patiently};
+
+pub(super) const READ_ONLY: u32 = LO_FLAGS_READ_ONLY as u32;
+pub(super) const AUTOCLEAR: u32 = LO_FLAGS_AUTOCLEAR as u32;
+pub(super) const DIRECT_IO: u32 = LO_FLAGS_DIRECT_IO as u32;
+const LOOP_MAJOR: u32 = 7;
+
+/// The N of `/dev/loopN`. Numbers are reused, so one is only ever a hint of where to look.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct LoopNumber(pub(super) u32);
+
+impl LoopNumber {
+    /// Every loop device on the machine, bound or not.
+    pub fn all() -> Result<Vec<Self>> {
+        let entries = fs::read_dir("/sys/block").doing("list /sys/block")?;
+        Ok(entries.flatten().filter_map(|entry| Self::from_name(entry.file_name().to_str()?)).collect())
+    }
+
+    pub fn from_name(name: &str) -> Option<Self> {
+        name.strip_prefix("loop")?.parse().ok().map(Self)
+    }
+
+    pub(super) fn is_loop(major: u32) -> bool {
+        major == LOOP_MAJOR
+    }
+
+    /// The minor number equals N only while the loop module reserves none for partitions.
+    pub(super) fn from_device(major: u32, minor: u32) -> Option<Self> {
+        let link = fs::read_link(format!("/sys/dev/block/{major}:{minor}")).ok()?;
+        Self::from_name(link.file_name()?.to_str()?)
+    }
+
+    pub fn path(self) -> PathBuf {
+        self.to_string().into()
+    }
+
+    pub(super) fn sysfs(self, attribute: &str) -> PathBuf {
+        format!("/sys/block/loop{}/{attribute}", self.0).into()
+    }
+
+    pub(super) fn attribute(self, name: &str) -> Option<String> {
+        fs::read(self.sysfs(name)).ok().map(|text| String::from_utf8_lossy(&text).trim_end().to_owned())
+    }
+
+    /// The last part of the backing file's path, or `None` if the device is unbound. The folders before
+    /// it change with the mount namespace. This does no I/O, so it is safe on a dead or hung disk.
+    pub fn backing_name(self) -> Option<String> {
+        Some(self.attribute("loop/backing_file")?.rsplit('/').next()?.to_owned())
+    }
+
+    pub fn size(self) -> Option<u64> {
+        Some(self.attribute("size")?.parse::<u64>().ok()? * 512)
+    }
+
+    /// Gives `None` while the device is mounted, in any namespace, or built upon.
+    pub(super) fn open_exclusively(self) -> io::Result<Option<File>> {
+        patiently(|| match File::options().read(true).custom_flags(libc::O_EXCL).open(self.path()) {
+            Err(error) if error.raw_os_error() == Some(libc::EBUSY) => Ok(None),
+            opened => opened.map(Some),
+        })
+    }
+
+    /// Unbinds the device and confirms it. If anything still uses it, it stays as it was.
+    pub(super) fn unbind(self) -> Result<()> {
+        let in_use = || Error::DeviceInUse { device: self, users: users::describe(self) };
+        let Some(name) = self.backing_name() else { return Ok(()) };
+        let is_released = || self.backing_name().is_none_or(|now| now != name);
+
+        let file = match self.open_exclusively() {
+            Err(_) if is_released() => return Ok(()),
+            opened => opened.doing(format_args!("open {self}"))?.ok_or_else(in_use)?,
+        };
+        match sys::loop_clear(&file) {
+            Ok(()) | Err(Errno::ENXIO) => drop(file),
+            Err(errno) => Err(errno).doing(format_args!("unbind {self}"))?,
+        }
+
+        // With other openers the kernel only promises to unbind at the last close.
+        if patiently(|| Ok::<_, Error>(is_released().then_some(())))?.is_some() {
+            return Ok(());
+        }
+        match LoopDevice::open(self)? {
+            Some(device) if !is_released() => device.keep()?,
+            _ => return Ok(()),
+        }
+        Err(in_use())
+    }
+}
+
+impl fmt::Display for LoopNumber {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "/dev/loop{}", self.0)
+    }
+}
+
+/// How a file is presented as a device.
+#[derive(Clone, Copy, Debug)]
+pub struct Mapping {
+    pub sector_size: u32,
+    pub read_only: bool,
+    /// Whether discards and zeroing may punch holes in the file.
+    pub discard: bool,
+}
+
+/// An open, bound loop device. While it is open, its number cannot come to mean another file.
+#[derive(Debug)]
+pub struct LoopDevice {
+    pub(super) number: LoopNumber,
+    pub(super) file: File,
+    status: loop_info64,
+}
+
+impl LoopDevice {
+    /// Opens the device, or gives `None` if it is gone or unbound.
+    pub fn open(number: LoopNumber) -> Result<Option<Self>> {
+        match File::open(number.path()).and_then(|file| Self::from_file(number, file)) {
+            Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENXIO)) => Ok(None),
+            opened => Ok(Some(opened.doing(format_args!("inspect {number}"))?)),
+        }
+    }
+
+    pub(super) fn from_file(number: LoopNumber, file: File) -> io::Result<Self> {
+        Ok(Self { number, status: sys::loop_status(&file)?, file })
+    }
+
+    pub fn number(&self) -> LoopNumber {
+        self.number
+    }
+
+    /// Whether the backing file is this very one, by device and inode.
+    pub fn maps(&self, file: &fs::Metadata) -> bool {
+        (self.status.lo_device, self.status.lo_inode) == (file.dev(), file.ino())
+    }
+
+    pub fn is_read_only(&self) -> bool {
+        self.status.lo_flags & READ_ONLY != 0
+    }
+
+    /// The kernel falls back to buffered I/O in silence, so the result has to be read back.
+    pub fn has_direct_io(&self) -> bool {
+        self.status.lo_flags & DIRECT_IO != 0
+    }
+
+    pub fn size(&self) -> Result<u64> {
+        Ok((&self.file).seek(SeekFrom::End(0)).doing(format_args!("measure {}", self.number))?)
+    }
+
+    pub fn is_mounted(&self) -> Result<bool> {
+        Ok(self.number.open_exclusively().doing(format_args!("open {}", self.number))?.is_none())
+    }
+
+    /// The open device, to stack another on.
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    /// Makes the device as large as its backing file now is.
+    pub fn reread_size(&self) -> Result<()> {
+        Ok(sys::loop_set_capacity(&self.file).doing(format_args!("resize {}", self.number))?)
+    }
+
+    /// Forgets cached blocks, after the backing file was written behind the device's back.
+    pub fn drop_cache(&self) -> Result<()> {
+        Ok(sys::drop_cache(&self.file).doing(format_args!("flush {}", self.number))?)
+    }
+
+    /// Calls off an unbind that the kernel put off until the last close.
+    pub fn keep(&self) -> Result<()> {
+        if self.status.lo_flags & AUTOCLEAR != 0 {
+            let status = loop_info64 { lo_flags: self.status.lo_flags & !AUTOCLEAR, ..self.status };
+            sys::loop_set_status(&self.file, &status).doing(format_args!("keep {}", self.number))?;
+        }
+        Ok(())
+    }
+
+    /// Stops discards and zeroing from punching holes. The setting outlives the binding.
+    pub fn forbid_discard(&self) -> Result<()> {
+        const LIMIT: &str = "queue/discard_max_bytes";
+        if self.number.attribute(LIMIT).as_deref() != Some("0") {
+            fs::write(self.number.sysfs(LIMIT), "0").doing(format_args!("turn discard off on {}", self.number))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,111 @@
+//! Makes filesystems that Linux 5.14 can mount, whatever the installed mkfs would turn on by itself.
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::sync::OnceLock;
+
+use super::tool::{self, Tool};
+use super::{Filesystem, MkfsOptions, Result};
+
+const EXT4_FEATURES: &str = "none,has_journal,ext_attr,dir_index,filetype,extent,flex_bg,sparse_super,large_file,\
+                             huge_file,dir_nlink,extra_isize,metadata_csum,64bit,meta_bg";
+
+/// A flag, a setting for it, and the first version that knows the setting; older ones refuse it.
+type Pinned<'a> = (&'a str, &'a str, (u32, u32));
+
+/// Formats `image`, which must read as zeros throughout: that lets mkfs skip the journal and inode
+/// tables. It writes to the file and not through a device, where zeroing would mean writing.
+pub fn format(filesystem: Filesystem, image: &File, sector_size: u32, options: &MkfsOptions) -> Result<()> {
+    let mut arguments = arguments(filesystem, version(filesystem)?, sector_size, options);
+    // This names the open file, whatever its path now means.
+    arguments.push(format!("/proc/{}/fd/{}", std::process::id(), image.as_raw_fd()));
+    program(filesystem).run(&arguments)
+}
+
+/// Fails, naming the package to install, if this node cannot make `filesystem`.
+pub fn check_installed(filesystem: Filesystem) -> Result<()> {
+    version(filesystem).map(drop)
+}
+
+fn program(filesystem: Filesystem) -> Tool {
+    match filesystem {
+        Filesystem::Xfs => tool::MKFS_XFS,
+        Filesystem::Ext4 => tool::MKFS_EXT4,
+        Filesystem::Btrfs => tool::MKFS_BTRFS,
+    }
+}
+
+fn version(filesystem: Filesystem) -> Result<(u32, u32)> {
+    static VERSIONS: [OnceLock<(u32, u32)>; 3] = [const { OnceLock::new() }; 3];
+    let known = &VERSIONS[filesystem as usize];
+    match known.get() {
+        Some(version) => Ok(*version),
+        None => program(filesystem).version().map(|version| *known.get_or_init(|| version)),
+    }
+}
+
+fn arguments(filesystem: Filesystem, version: (u32, u32), sector_size: u32, options: &MkfsOptions) -> Vec<String> {
+    let sector = format!("size={sector_size}");
+    let (switches, pinned): (&[&str], &[Pinned]) = match filesystem {
+        Filesystem::Xfs => (
+            &["-q", "-f", "-K"],
+            &[
+                ("-s", &sector, (0, 0)),
+                ("-m", "bigtime=1", (5, 10)),
+                ("-m", "inobtcount=1", (5, 10)),
+                ("-m", "rmapbt=0", (0, 0)),
+                ("-i", "nrext64=0", (5, 19)),
+                ("-i", "exchange=0", (6, 10)),
+                ("-n", "parent=0", (6, 10)),
+                ("-m", "metadir=0", (6, 13)),
+            ],
+        ),
+        Filesystem::Ext4 => (
+            &["-q", "-F", "-b4096", "-I256", "-i16384", "-m0"],
+            &[
+                ("-O", EXT4_FEATURES, (0, 0)),
+                ("-E", "nodiscard", (0, 0)),
+                ("-E", "lazy_itable_init=1", (0, 0)),
+                ("-E", "lazy_journal_init=1", (0, 0)),
+                ("-E", "assume_storage_prezeroed=1", (1, 47)),
+            ],
+        ),
+        Filesystem::Btrfs => (&["-q", "-f", "-K"], &[("-O", "^block-group-tree", (6, 3))]),
+    };
+
+    // Some programs refuse a repeated setting and others keep only a flag's last use, so each flag
+    // is passed once, and a setting of the user's replaces ours.
+    let key = |setting: &str| setting.trim_start_matches('^').split('=').next().unwrap_or_default().to_owned();
+    let ours = pinned.iter().filter(|(flag, setting, since)| {
+        version >= *since && !options.settings(flag).any(|theirs| key(theirs) == key(setting))
+    });
+    let theirs = options.0.iter().map(|(flag, value)| (*flag, value.as_str()));
+    let mut merged: Vec<(&str, String)> = Vec::new();
+    for (flag, setting) in ours.map(|(flag, setting, _)| (*flag, *setting)).chain(theirs) {
+        match merged.iter_mut().find(|(known, _)| *known == flag) {
+            Some((_, value)) => *value = format!("{value},{setting}"),
+            None => merged.push((flag, setting.into())),
+        }
+    }
+    let merged = merged.into_iter().flat_map(|(flag, value)| [flag.into(), value]);
+    switches.iter().map(ToString::to_string).chain(merged).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn newer_features_are_turned_off_only_where_mkfs_knows_them() {
+        let xfs = |version| arguments(Filesystem::Xfs, version, 4096, &MkfsOptions::default()).join(" ");
+        assert!(!xfs((5, 13)).contains("nrext64"));
+        assert!(xfs((6, 18)).ends_with("rmapbt=0,metadir=0 -i nrext64=0,exchange=0 -n parent=0"));
+    }
+
+    #[test]
+    fn the_users_setting_replaces_ours() {
+        let options = MkfsOptions::parse(Filesystem::Xfs, "-m bigtime=0").unwrap();
+        let line = arguments(Filesystem::Xfs, (6, 1), 512, &options).join(" ");
+        assert_eq!(line, "-q -f -K -s size=512 -m inobtcount=1,rmapbt=0,bigtime=0 -i nrext64=0");
+    }
+}

@@ -1,0 +1,28 @@
+//! The shared block layer: loop devices, filesystems and mounts. It knows nothing of pools or volumes.
+
+mod error;
+pub mod ext4;
+pub mod extents;
+mod filesystem;
+mod grow;
+mod kernel_log;
+mod loop_device;
+mod loop_supply;
+pub mod mkfs;
+mod mkfs_options;
+pub mod mount;
+mod mount_options;
+pub mod mount_table;
+#[allow(unsafe_code)]
+mod sys;
+mod tool;
+mod users;
+
+pub use error::{Error, Result};
+pub use filesystem::Filesystem;
+pub use grow::{grow_online, needs_growth};
+pub use loop_device::{LoopDevice, LoopNumber, Mapping};
+pub use loop_supply::LoopSupply;
+pub use mkfs_options::MkfsOptions;
+pub use mount::Mount;
+pub use mount_options::MountOptions;

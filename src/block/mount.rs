@@ -1,0 +1,202 @@
+//! Mounts, through the descriptor-based mount API.
+//!
+//! A mount is prepared while it is attached nowhere, and appears at its path in one step. If the
+//! driver fails or dies before that, the kernel takes it down, so there is nothing to roll back.
+
+use std::fs::{self, File};
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+
+use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, StatVfsMountFlags, StatxAttributes, StatxFlags};
+use rustix::io::Errno;
+use rustix::mount::{self as api, FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags};
+
+use super::kernel_log::{self, KernelLog};
+use super::{Error, Filesystem, LoopDevice, LoopNumber, MountOptions, Result, mount_table, sys};
+use crate::os::{Context, patiently};
+
+/// A handle on a mount, attached or not. It keeps meaning that mount whatever happens to its path.
+pub struct Mount(OwnedFd);
+
+/// What a mount shows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    /// The filesystem on a loop device.
+    Filesystem(LoopNumber),
+    /// A loop device's node, bound onto a file.
+    Device(LoopNumber),
+    /// The node of a loop device that is bound no more.
+    DeadDevice,
+    Other,
+}
+
+impl Mount {
+    /// Mounts the filesystem on `device`, attached nowhere yet.
+    pub fn new(filesystem: Filesystem, device: &LoopDevice, options: &MountOptions) -> Result<Self> {
+        let attempt = |count: usize| Self::create(filesystem, device.number, options, count);
+        let count = options.filesystem.len();
+        let cause = match attempt(count)? {
+            Ok(mount) => return Ok(mount),
+            Err(cause) => cause,
+        };
+        // The kernel may judge options only as a whole. The culprit follows the longest run that mounts.
+        for (index, (key, value)) in options.filesystem.iter().enumerate().rev() {
+            if attempt(index)?.is_ok() {
+                return Err(bad_option(key, value.as_deref(), cause));
+            }
+        }
+        Err(Error::Unmountable { filesystem, device: device.number, cause })
+    }
+
+    /// Tries the first `count` filesystem options. The inner error is the kernel's reason for refusing.
+    fn create(
+        filesystem: Filesystem,
+        device: LoopNumber,
+        options: &MountOptions,
+        count: usize,
+    ) -> Result<Result<Self, String>> {
+        let context = api::fsopen(filesystem.name(), FsOpenFlags::FSOPEN_CLOEXEC);
+        let context = File::from(context.doing(format_args!("load the kernel's {filesystem} driver"))?);
+        let log = KernelLog::from_now();
+        let explain = |errno: Errno| {
+            let direct = kernel_log::messages(&context).filter_map(|line| Some(line.strip_prefix("e ")?.to_owned()));
+            let lines: Vec<_> = direct.chain(log.complaints(device)).collect();
+            if lines.is_empty() { errno.to_string() } else { lines.join("; ") }
+        };
+
+        api::fsconfig_set_string(&context, "source", device.path()).doing("name the device to mount")?;
+        if options.is_read_only() {
+            api::fsconfig_set_flag(&context, "ro").doing("ask for a read-only mount")?;
+        }
+        if filesystem == Filesystem::Xfs {
+            // A copy has its source's UUID, and XFS would refuse to mount the two side by side.
+            api::fsconfig_set_flag(&context, "nouuid").doing("set nouuid")?;
+        }
+        for (key, value) in &options.filesystem[..count] {
+            let set = match value {
+                Some(value) => api::fsconfig_set_string(&context, key, value),
+                None => api::fsconfig_set_flag(&context, key),
+            };
+            if let Err(errno) = set {
+                return Err(bad_option(key, value.as_deref(), explain(errno)));
+            }
+        }
+        let mounted = api::fsconfig_create(&context)
+            .and_then(|()| api::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, options.set));
+        Ok(mounted.map(Self).map_err(explain))
+    }
+
+    /// The mount at `path` and what it shows, or `None` if `path` is missing or no mount point.
+    pub fn at(path: &Path) -> Result<Option<(Self, Source)>> {
+        let handle = match rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()) {
+            Err(Errno::NOENT | Errno::NOTDIR) => return Ok(None),
+            opened => Self(opened.doing(format_args!("open {path:?}"))?),
+        };
+        let source = match handle.ask_kernel() {
+            Ok(source) => source,
+            // A filesystem that has shut down answers nothing, but it still has to be unmounted.
+            Err(_) => source_in_table(path)?,
+        };
+        Ok(source.map(|source| (handle, source)))
+    }
+
+    fn ask_kernel(&self) -> std::io::Result<Option<Source>> {
+        let status = rustix::fs::statx(&self.0, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE)?;
+        if !status.stx_attributes.contains(StatxAttributes::MOUNT_ROOT) {
+            return Ok(None);
+        }
+        let kind = FileType::from_raw_mode(status.stx_mode.into());
+        if kind == FileType::BlockDevice && LoopNumber::is_loop(status.stx_rdev_major) {
+            return Ok(Some(device_node(LoopNumber::from_device(status.stx_rdev_major, status.stx_rdev_minor))));
+        }
+        let number = if LoopNumber::is_loop(status.stx_dev_major) {
+            LoopNumber::from_device(status.stx_dev_major, status.stx_dev_minor)
+        } else if kind == FileType::Directory && self.is_btrfs()? {
+            // btrfs reports a made-up device number.
+            let id = sys::btrfs_id(&self.open_root()?)?;
+            let mut devices = fs::read_dir(format!("/sys/fs/btrfs/{id}/devices"))?.flatten();
+            devices.find_map(|device| LoopNumber::from_name(device.file_name().to_str()?))
+        } else {
+            None
+        };
+        Ok(Some(number.map_or(Source::Other, Source::Filesystem)))
+    }
+
+    fn is_btrfs(&self) -> std::io::Result<bool> {
+        Ok(nix::sys::statfs::fstatfs(&self.0)?.filesystem_type() == nix::sys::statfs::BTRFS_SUPER_MAGIC)
+    }
+
+    fn open_root(&self) -> std::io::Result<File> {
+        Ok(rustix::fs::openat(&self.0, ".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?.into())
+    }
+
+    /// The filesystem's top directory, open for ioctls.
+    pub fn root(&self) -> Result<File> {
+        Ok(self.open_root().doing("open the volume's top directory")?)
+    }
+
+    /// A bind mount of a device's node, attached nowhere yet.
+    pub fn of_device(device: &LoopDevice, read_only: bool) -> Result<Self> {
+        let mut options = MountOptions::default();
+        if read_only {
+            options.force_read_only();
+        }
+        Self::clone_of(&device.file, &options)
+    }
+
+    /// A bind mount of this one, attached nowhere yet, with its flags changed as `options` say.
+    pub fn bind(&self, options: &MountOptions) -> Result<Self> {
+        Self::clone_of(&self.0, options)
+    }
+
+    /// A private view that can write, if the filesystem itself can.
+    pub(super) fn writable_view(&self) -> Result<Self> {
+        self.bind(&MountOptions { clear: MountAttrFlags::MOUNT_ATTR_RDONLY, ..MountOptions::default() })
+    }
+
+    fn clone_of(original: impl AsFd, options: &MountOptions) -> Result<Self> {
+        let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_EMPTY_PATH;
+        let clone = api::open_tree(original, "", flags).doing("make a bind mount")?;
+        sys::mount_setattr(&clone, options.set, options.clear).doing("set mount flags")?;
+        Ok(Self(clone))
+    }
+
+    pub fn attach(self, path: &Path) -> Result<()> {
+        let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
+        Ok(api::move_mount(&self.0, "", CWD, path, flags).doing(format_args!("mount at {path:?}"))?)
+    }
+
+    pub fn statistics(&self) -> Result<rustix::fs::StatVfs> {
+        Ok(rustix::fs::fstatvfs(&self.0).doing("read the filesystem's usage")?)
+    }
+
+    pub fn is_read_only(&self) -> Result<bool> {
+        Ok(self.statistics()?.f_flag.contains(StatVfsMountFlags::RDONLY))
+    }
+}
+
+/// Unmounts for real: a lazy unmount would hide that the filesystem is still in use.
+pub fn unmount(path: &Path) -> Result<()> {
+    let attempt = || match api::unmount(path, api::UnmountFlags::empty()) {
+        Err(Errno::BUSY) => Ok(None),
+        unmounted => unmounted.map(Some),
+    };
+    patiently(attempt).doing(format_args!("unmount {path:?}"))?.ok_or_else(|| Error::MountInUse(path.into()))
+}
+
+fn source_in_table(path: &Path) -> Result<Option<Source>> {
+    let path = fs::canonicalize(path).doing(format_args!("resolve {path:?}"))?;
+    let entry = mount_table::own()?.into_iter().rfind(|entry| entry.point == path);
+    Ok(entry.map(|entry| match entry.loop_device() {
+        Some(number) if entry.is_device_node() => device_node(Some(number)),
+        number => number.map_or(Source::Other, Source::Filesystem),
+    }))
+}
+
+fn device_node(number: Option<LoopNumber>) -> Source {
+    number.filter(|number| number.backing_name().is_some()).map_or(Source::DeadDevice, Source::Device)
+}
+
+fn bad_option(key: &str, value: Option<&str>, problem: String) -> Error {
+    Error::BadMountOption { option: value.map_or_else(|| key.into(), |value| format!("{key}={value}")), problem }
+}

@@ -1,0 +1,177 @@
+//! Every `unsafe` call in the driver, each behind a safe function.
+
+use std::io;
+use std::mem::zeroed;
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use linux_raw_sys::btrfs::{btrfs_ioctl_dev_info_args, btrfs_ioctl_fs_info_args, btrfs_ioctl_vol_args};
+use linux_raw_sys::general::mount_attr;
+use linux_raw_sys::loop_device::{self as lo, loop_config, loop_info64};
+use nix::errno::Errno;
+use nix::libc;
+use rustix::mount::MountAttrFlags;
+
+/// `struct xfs_fsop_geom_v1`, the oldest form, which every kernel answers.
+#[repr(C)]
+#[derive(Default)]
+pub struct XfsGeometry {
+    pub block_size: u32,
+    _unused: [u32; 6],
+    pub max_inode_percent: u32,
+    pub data_blocks: u64,
+    _rest: [u64; 9],
+}
+
+/// `struct xfs_growfs_data`.
+#[repr(C)]
+pub struct XfsGrowth {
+    pub blocks: u64,
+    pub max_inode_percent: u32,
+}
+
+mod raw {
+    use linux_raw_sys::ioctl;
+
+    use super::*;
+
+    nix::ioctl_write_int_bad!(loop_add, lo::LOOP_CTL_ADD);
+    nix::ioctl_write_int_bad!(loop_remove, lo::LOOP_CTL_REMOVE);
+    nix::ioctl_write_ptr_bad!(loop_configure, lo::LOOP_CONFIGURE, loop_config);
+    nix::ioctl_read_bad!(loop_status, lo::LOOP_GET_STATUS64, loop_info64);
+    nix::ioctl_write_ptr_bad!(loop_set_status, lo::LOOP_SET_STATUS64, loop_info64);
+    nix::ioctl_none_bad!(loop_clear, lo::LOOP_CLR_FD);
+    nix::ioctl_none_bad!(loop_set_capacity, lo::LOOP_SET_CAPACITY);
+    nix::ioctl_write_ptr_bad!(set_read_only, ioctl::BLKROSET, libc::c_int);
+    nix::ioctl_none_bad!(drop_cache, ioctl::BLKFLSBUF);
+    nix::ioctl_read!(xfs_geometry, b'X', 100, XfsGeometry);
+    nix::ioctl_write_ptr!(xfs_grow, b'X', 110, XfsGrowth);
+    nix::ioctl_read_bad!(btrfs_info, ioctl::BTRFS_IOC_FS_INFO, btrfs_ioctl_fs_info_args);
+    nix::ioctl_readwrite_bad!(btrfs_device, ioctl::BTRFS_IOC_DEV_INFO, btrfs_ioctl_dev_info_args);
+    nix::ioctl_write_ptr_bad!(btrfs_resize, ioctl::BTRFS_IOC_RESIZE, btrfs_ioctl_vol_args);
+}
+
+fn raw_fd(file: &impl AsFd) -> libc::c_int {
+    file.as_fd().as_raw_fd()
+}
+
+pub fn loop_add(control: &impl AsFd, number: u32) -> nix::Result<()> {
+    // SAFETY: the argument is a plain number.
+    unsafe { raw::loop_add(raw_fd(control), number.cast_signed()) }.map(drop)
+}
+
+pub fn loop_remove(control: &impl AsFd, number: u32) -> nix::Result<()> {
+    // SAFETY: the argument is a plain number.
+    unsafe { raw::loop_remove(raw_fd(control), number.cast_signed()) }.map(drop)
+}
+
+pub fn loop_configure(device: &impl AsFd, backing: &impl AsFd, block_size: u32, flags: u32) -> nix::Result<()> {
+    // SAFETY: the struct holds only integers, for which zero is valid.
+    let mut config: loop_config = unsafe { zeroed() };
+    config.fd = raw_fd(backing).cast_unsigned();
+    config.block_size = block_size;
+    config.info.lo_flags = flags;
+    // SAFETY: `config` is the type this ioctl reads, and outlives the call.
+    unsafe { raw::loop_configure(raw_fd(device), &config) }.map(drop)
+}
+
+pub fn loop_status(device: &impl AsFd) -> nix::Result<loop_info64> {
+    // SAFETY: the struct holds only integers, and is the type this ioctl fills.
+    unsafe {
+        let mut status = zeroed();
+        raw::loop_status(raw_fd(device), &mut status).map(|_| status)
+    }
+}
+
+pub fn loop_set_status(device: &impl AsFd, status: &loop_info64) -> nix::Result<()> {
+    // SAFETY: `status` is the type this ioctl reads.
+    unsafe { raw::loop_set_status(raw_fd(device), status) }.map(drop)
+}
+
+pub fn loop_clear(device: &impl AsFd) -> nix::Result<()> {
+    // SAFETY: no argument is passed.
+    unsafe { raw::loop_clear(raw_fd(device)) }.map(drop)
+}
+
+pub fn loop_set_capacity(device: &impl AsFd) -> nix::Result<()> {
+    // SAFETY: no argument is passed.
+    unsafe { raw::loop_set_capacity(raw_fd(device)) }.map(drop)
+}
+
+pub fn set_read_only(device: &impl AsFd, read_only: bool) -> nix::Result<()> {
+    // SAFETY: the ioctl reads one int, which outlives the call.
+    unsafe { raw::set_read_only(raw_fd(device), &read_only.into()) }.map(drop)
+}
+
+pub fn drop_cache(device: &impl AsFd) -> nix::Result<()> {
+    // SAFETY: no argument is passed.
+    unsafe { raw::drop_cache(raw_fd(device)) }.map(drop)
+}
+
+pub fn xfs_geometry(root: &impl AsFd) -> nix::Result<XfsGeometry> {
+    let mut geometry = XfsGeometry::default();
+    // SAFETY: the request number encodes the size of `geometry`, so the kernel writes no more than that.
+    unsafe { raw::xfs_geometry(raw_fd(root), &mut geometry) }.map(|_| geometry)
+}
+
+pub fn xfs_grow(root: &impl AsFd, growth: &XfsGrowth) -> nix::Result<()> {
+    // SAFETY: the request number encodes the size of `growth`, which is only read.
+    unsafe { raw::xfs_grow(raw_fd(root), growth) }.map(drop)
+}
+
+pub fn btrfs_id(root: &impl AsFd) -> nix::Result<uuid::Uuid> {
+    // SAFETY: the struct holds only integers, and is the type this ioctl fills.
+    unsafe {
+        let mut info: btrfs_ioctl_fs_info_args = zeroed();
+        raw::btrfs_info(raw_fd(root), &mut info).map(|_| uuid::Uuid::from_bytes(info.fsid))
+    }
+}
+
+/// How much of its first device a btrfs spans.
+pub fn btrfs_size(root: &impl AsFd) -> nix::Result<u64> {
+    // SAFETY: the struct holds only integers, and is the type this ioctl reads and fills.
+    unsafe {
+        let mut device = btrfs_ioctl_dev_info_args { devid: 1, ..zeroed() };
+        raw::btrfs_device(raw_fd(root), &mut device).map(|_| device.total_bytes)
+    }
+}
+
+pub fn btrfs_grow(root: &impl AsFd) -> nix::Result<()> {
+    let mut request = btrfs_ioctl_vol_args { fd: 0, name: [0; _] };
+    for (slot, byte) in request.name.iter_mut().zip(*b"max") {
+        *slot = libc::c_char::from_ne_bytes([byte]);
+    }
+    // SAFETY: `request` is the type this ioctl reads, and its name ends in NUL.
+    unsafe { raw::btrfs_resize(raw_fd(root), &request) }.map(drop)
+}
+
+pub fn mount_setattr(mount: &impl AsFd, set: MountAttrFlags, clear: MountAttrFlags) -> nix::Result<()> {
+    let change =
+        mount_attr { attr_set: set.bits().into(), attr_clr: clear.bits().into(), propagation: 0, userns_fd: 0 };
+    // SAFETY: both pointers outlive the call, which only reads them, and the size is that of `change`.
+    let result = unsafe {
+        let size = size_of_val(&change);
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            raw_fd(mount),
+            c"".as_ptr(),
+            libc::AT_EMPTY_PATH,
+            &raw const change,
+            size,
+        )
+    };
+    Errno::result(result).map(drop)
+}
+
+/// Has the kernel kill the child when the calling thread ends, however it ends.
+pub fn die_with_parent(command: &mut Command) {
+    let parent = nix::unistd::getpid();
+    let arm = move || {
+        nix::sys::prctl::set_pdeathsig(nix::sys::signal::SIGKILL)?;
+        // The parent may have died before the signal was armed.
+        if nix::unistd::getppid() == parent { Ok(()) } else { Err(io::Error::from(Errno::ESRCH)) }
+    };
+    // SAFETY: between fork and exec the closure makes two async-signal-safe calls and does not allocate.
+    unsafe { command.pre_exec(arm) };
+}

@@ -1,0 +1,101 @@
+//! The one place where errors get their gRPC codes. Callers act on the code, so no match has a wildcard.
+
+use rustix::io::Errno;
+use tonic::{Code, Status};
+
+use super::Error;
+use crate::os::OsError;
+use crate::{block, pool, volume};
+
+impl From<Error> for Status {
+    fn from(error: Error) -> Self {
+        Self::new(of_cluster(&error), error.to_string())
+    }
+}
+
+impl From<volume::Error> for Status {
+    fn from(error: volume::Error) -> Self {
+        Error::from(error).into()
+    }
+}
+
+pub(super) fn of_cluster(error: &Error) -> Code {
+    use Error::*;
+    match error {
+        Volume(error) => of_volume(error),
+        Refused { code, .. } => *code,
+        Silent { .. } | WrongNode { .. } | PoolOutOfReach { .. } => Code::Unavailable,
+        Garbled(_) => Code::Internal,
+        NoSuchNode(_) => Code::NotFound,
+        Pinned { .. } => Code::FailedPrecondition,
+        NoCandidate(_) | NoRoom { .. } => Code::ResourceExhausted,
+    }
+}
+
+fn of_volume(error: &volume::Error) -> Code {
+    use volume::Error::*;
+    match error {
+        Block(error) => of_block(error),
+        Pool(error) => of_pool(error),
+        Os(error) => of_os(error),
+        Unknown(_) | BadParameter { .. } => Code::InvalidArgument,
+        OverLimit { .. } | NotExpanded { .. } => Code::OutOfRange,
+        NotFound(_) | NotMountedAt(_) => Code::NotFound,
+        Busy(_) => Code::Aborted,
+        PoolUnavailable { .. } | PoolAbsent { .. } => Code::Unavailable,
+        NameTaken { .. } | AttachedDifferently(_) | Occupied(_) | MountedDifferently { .. } => Code::AlreadyExists,
+        AttachLimit { .. } => Code::ResourceExhausted,
+        WrongContent { .. }
+        | TooSmall { .. }
+        | NotBlank(_)
+        | AttachedTo(_)
+        | NotAttached(_)
+        | StillMounted(_)
+        | NotStaged(_)
+        | BadMountPoint { .. }
+        | SingleWriter(_) => Code::FailedPrecondition,
+    }
+}
+
+fn of_pool(error: &pool::Error) -> Code {
+    use pool::Error::*;
+    match error {
+        Os(error) => of_os(error),
+        NotADirectory(_) | Owned(_) | NotAMountPoint(_) | DiskNotMounted(_) | Displaced { .. } | DamagedPool { .. } => {
+            Code::Unavailable
+        }
+        NewerFormat { .. } | Locked(_) => Code::FailedPrecondition,
+        DamagedRecord { .. } | ImageMissing(_) | ImageShort { .. } => Code::DataLoss,
+        Full { .. } => Code::ResourceExhausted,
+        TooLarge { .. } => Code::OutOfRange,
+    }
+}
+
+fn of_block(error: &block::Error) -> Code {
+    use block::Error::*;
+    match error {
+        Os(error) => of_os(error),
+        BadMkfsOption { .. } | BadMountOption { .. } => Code::InvalidArgument,
+        NoFreeDevice => Code::ResourceExhausted,
+        ToolFailed { .. } | Unmountable { .. } => Code::Internal,
+        NoLoopSupport(_)
+        | StaticDev(_)
+        | DeviceInUse { .. }
+        | MountInUse(_)
+        | ToolMissing { .. }
+        | NeedsRepair { .. }
+        | OnlineGrowthRefused(_)
+        | ReadOnlyGrowth => Code::FailedPrecondition,
+    }
+}
+
+fn of_os(error: &OsError) -> Code {
+    match error.errno() {
+        Some(Errno::NOSPC | Errno::DQUOT) => Code::ResourceExhausted,
+        Some(Errno::FBIG) => Code::OutOfRange,
+        Some(Errno::NAMETOOLONG | Errno::LOOP) => Code::InvalidArgument,
+        // A failing disk may or may not have done the work, so callers must not take this as final.
+        Some(Errno::IO | Errno::ROFS | Errno::STALE | Errno::NOTCONN) => Code::Unavailable,
+        Some(_) | None => Code::Internal,
+    }
+}

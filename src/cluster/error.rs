@@ -1,0 +1,36 @@
+use crate::pool::PoolId;
+use crate::quantity::Bytes;
+use crate::volume;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Volume(#[from] volume::Error),
+    /// A node's own refusal, which passes through with its code.
+    #[error("{message}")]
+    Refused { code: tonic::Code, message: String },
+    #[error("node {node} is not answering: {cause}")]
+    Silent { node: String, cause: String },
+    #[error("the peer API carried {0}; do controller and node run the same version?")]
+    Garbled(&'static str),
+    #[error("this is node {found:?}, not {wanted:?}")]
+    WrongNode { found: String, wanted: String },
+    #[error("pool {pool} is on no node that answers; {}", .clue.as_deref().unwrap_or("start its node or mount its disk"))]
+    PoolOutOfReach { pool: PoolId, clue: Option<String> },
+    #[error("node {0:?} does not exist")]
+    NoSuchNode(String),
+    #[error("the volume is in a pool on node {home:?}, so it cannot be attached on {wanted:?}")]
+    Pinned { home: String, wanted: String },
+    #[error("no node that the topology allows has a pool called {0:?}")]
+    NoCandidate(String),
+    #[error("no pool called {pool:?} has room for {}; the most is {}", Bytes(*.wanted), Bytes(*.most))]
+    NoRoom { pool: String, wanted: u64, most: u64 },
+}
+
+impl Error {
+    pub(super) fn is(&self, code: tonic::Code) -> bool {
+        super::codes::of_cluster(self) == code
+    }
+}

@@ -1,0 +1,61 @@
+//! Lists across pools. A page's token is its last id, so it survives restarts and deletions.
+
+use std::time::Duration;
+
+use futures::{StreamExt, stream};
+
+use super::peer::ask;
+use super::{Cluster, Located, Result, proto};
+use crate::pool::{ImageId, PoolId};
+
+/// Keeps a page well under the 4 MiB that gRPC clients accept.
+const LARGEST_PAGE: usize = 10_000;
+const POOLS_AT_ONCE: usize = 8;
+const PATIENCE: Duration = Duration::from_secs(5);
+
+pub struct Page {
+    pub entries: Vec<Located>,
+    /// The id to go on after, if more follow.
+    pub next: Option<ImageId>,
+}
+
+impl Cluster {
+    /// Fails while a pool on the page is out of reach: to leave its volumes out would be to call them detached.
+    pub async fn list(&self, after: Option<ImageId>, most: Option<usize>) -> Result<Page> {
+        self.meet_all().await?;
+        let most = most.map_or(LARGEST_PAGE, |most| most.min(LARGEST_PAGE));
+        let pools = self.members.pools_from(after.map(|id| id.pool));
+        let mut parts = stream::iter(pools).map(|pool| self.list_pool(pool, after, most + 1)).buffered(POOLS_AT_ONCE);
+        let mut entries = Vec::new();
+        while let Some(part) = parts.next().await {
+            entries.extend(part?);
+            if entries.len() > most {
+                entries.truncate(most);
+                return Ok(Page { next: entries.last().map(|last: &Located| last.image.id), entries });
+            }
+        }
+        Ok(Page { entries, next: None })
+    }
+
+    async fn list_pool(&self, pool: PoolId, after: Option<ImageId>, most: usize) -> Result<Vec<Located>> {
+        let peer = self.locate(pool).await?;
+        let most = most.try_into().unwrap_or(u32::MAX);
+        let request = proto::ListRequest { pool: pool.to_string(), after: after.map(|id| id.to_string()), most };
+        let answer = tokio::time::timeout(PATIENCE, ask!(peer, list, request)).await;
+        let images = answer.map_err(|elapsed| peer.silence(elapsed))??.images;
+        images.into_iter().map(|image| Ok(Located { image: image.try_into()?, node: peer.name() })).collect()
+    }
+
+    /// Makes sure that no node has a pool whose id is not known yet.
+    async fn meet_all(&self) -> Result<()> {
+        for peer in self.members.all() {
+            if peer.report().is_none_or(|report| report.pools.iter().any(|pool| pool.id.is_none())) {
+                let report = self.describe(&peer, None).await?;
+                if let Some(message) = report.pools.iter().find_map(|pool| pool.problem.clone()) {
+                    return Err(super::Error::Refused { code: tonic::Code::Unavailable, message });
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,109 @@
+//! The controller's handle on one node.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::Mutex;
+use tonic::body::Body;
+use tonic::{Response, Status};
+use tower::util::BoxCloneSyncService;
+use tower::{BoxError, ServiceExt};
+
+use super::proto::peer_client::PeerClient;
+use super::proto::peer_server::PeerServer;
+use super::service::{ANSWERED, PeerService};
+use super::{Error, Result};
+use crate::pool::PoolId;
+use crate::volume::{Node, PoolReport};
+
+/// Hides whether calls cross a network.
+type Transport = BoxCloneSyncService<http::Request<Body>, http::Response<Body>, Status>;
+pub type Client = PeerClient<Transport>;
+
+pub struct Peer {
+    pub address: String,
+    client: Client,
+    report: Mutex<Option<Arc<Report>>>,
+    silent: AtomicBool,
+}
+
+/// What a node last said of itself.
+pub struct Report {
+    pub node: String,
+    pub pools: Vec<PoolReport>,
+}
+
+impl Report {
+    pub fn pool(&self, name: &str) -> Option<&PoolReport> {
+        self.pools.iter().find(|pool| pool.name == name)
+    }
+
+    pub fn has(&self, id: PoolId) -> bool {
+        self.pools.iter().any(|pool| pool.id == Some(id))
+    }
+}
+
+impl Peer {
+    pub fn in_process(node: Arc<Node>) -> Self {
+        Self::new("in this process".into(), PeerServer::new(PeerService { node }))
+    }
+
+    fn new<S>(address: String, service: S) -> Self
+    where
+        S: tower::Service<http::Request<Body>, Response = http::Response<Body>> + Clone + Send + Sync + 'static,
+        S::Future: Send,
+        S::Error: Into<BoxError>,
+    {
+        let transport = Transport::new(service.map_err(|error| Status::from_error(error.into())));
+        Self { address, client: Client::new(transport), report: Mutex::default(), silent: false.into() }
+    }
+
+    pub fn report(&self) -> Option<Arc<Report>> {
+        self.report.lock().clone()
+    }
+
+    pub fn remember(&self, report: Arc<Report>) {
+        *self.report.lock() = Some(report);
+    }
+
+    /// The node's id, or its address until it has told its id.
+    pub fn name(&self) -> String {
+        self.report().map_or_else(|| self.address.clone(), |report| report.node.clone())
+    }
+
+    /// Whether the last call went unanswered.
+    pub fn is_silent(&self) -> bool {
+        self.silent.load(Ordering::Relaxed)
+    }
+
+    pub fn silence(&self, cause: impl ToString) -> Error {
+        self.silent.store(true, Ordering::Relaxed);
+        Error::Silent { node: self.name(), cause: cause.to_string() }
+    }
+
+    pub async fn call<T, F>(&self, call: impl FnOnce(Client) -> F) -> Result<T>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
+        let outcome = call(self.client.clone()).await;
+        self.silent.store(false, Ordering::Relaxed);
+        outcome.map(Response::into_inner).map_err(|status| self.error_of(&status))
+    }
+
+    pub fn error_of(&self, status: &Status) -> Error {
+        if status.metadata().contains_key(ANSWERED) {
+            return Error::Refused { code: status.code(), message: status.message().into() };
+        }
+        let root = std::iter::successors(std::error::Error::source(status), |error| error.source()).last();
+        self.silence(root.map_or_else(|| status.message().into(), ToString::to_string))
+    }
+}
+
+/// Makes one call on a peer: `ask!(peer, method, request)`.
+macro_rules! ask {
+    ($peer:expr, $method:ident, $request:expr) => {{
+        let request = $request;
+        $peer.call(|mut client| async move { client.$method(request).await })
+    }};
+}
+pub(super) use ask;

@@ -1,0 +1,131 @@
+//! Chooses the pool for a new volume.
+
+use std::sync::Arc;
+
+use tonic::Code;
+
+use super::members::gather;
+use super::peer::ask;
+use super::{Cluster, Error, Located, Peer, Result, proto, topology_value};
+use crate::choice::choose;
+use crate::pool::{PoolId, Room};
+use crate::volume::{Parameters, VolumeSpec};
+
+/// Where a volume may go, as values of the topology key.
+#[derive(Clone, Debug, Default)]
+pub struct Locality {
+    /// Only here, if given: the pod is bound to this node, so another would be of no use.
+    pub preferred: Option<String>,
+    /// Anywhere, if `None`.
+    pub allowed: Option<Vec<String>>,
+}
+
+impl Locality {
+    pub(super) fn wants(&self, node: &str) -> bool {
+        self.preferred.as_ref().map_or_else(|| self.allows(node), |preferred| *preferred == topology_value(node))
+    }
+
+    pub(super) fn allows(&self, node: &str) -> bool {
+        self.allowed.as_ref().is_none_or(|allowed| allowed.contains(&topology_value(node)))
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Capacity {
+    pub available: u64,
+    pub largest_volume: u64,
+}
+
+/// A node's pool of the wanted name, and its room.
+type Offer = Result<Option<(PoolId, Room)>>;
+
+impl Cluster {
+    pub async fn create(&self, spec: &VolumeSpec, locality: &Locality) -> Result<Located> {
+        let (size, _) = spec.plan()?;
+        let pool = self.choose_pool(&spec.parameters, size, locality).await?;
+        self.create_in(pool, spec).await
+    }
+
+    async fn create_in(&self, pool: PoolId, spec: &VolumeSpec) -> Result<Located> {
+        let peer = self.locate(pool).await?;
+        let request = proto::CreateRequest {
+            pool: pool.to_string(),
+            name: spec.name.clone(),
+            size: Some(spec.size.into()),
+            access: Some(spec.access.into()),
+            parameters: spec.parameters.given.clone(),
+        };
+        Ok(Located { image: ask!(peer, create, request).await?.try_into()?, node: peer.name() })
+    }
+
+    /// The nodes that `locality` wants. One that has not yet told its name may be among them.
+    pub(super) fn candidates(&self, locality: &Locality) -> Vec<Arc<Peer>> {
+        let (mut named, nameless): (Vec<_>, Vec<_>) =
+            self.members.all().into_iter().partition(|peer| peer.report().is_some());
+        named.retain(|peer| locality.wants(&peer.name()));
+        if locality.preferred.is_none() || named.is_empty() {
+            named.extend(nameless);
+        }
+        named
+    }
+
+    async fn choose_pool(&self, parameters: &Parameters, size: u64, locality: &Locality) -> Result<PoolId> {
+        let candidates = self.candidates(locality);
+        // With no choice to make, the node's own admission is the only check needed.
+        if let [only] = &candidates[..]
+            && let Some(pool) = only.report().and_then(|report| report.pool(&parameters.pool)?.id)
+        {
+            return Ok(pool);
+        }
+
+        let room_of = |room: Room| room.of(parameters.provisioning);
+        let fits = |offer: &Offer| matches!(offer, Ok(Some((_, room))) if room_of(*room) >= size);
+        let offers = gather(candidates.iter().map(|peer| self.offer(peer, parameters, locality)).collect(), fits).await;
+        let best = offers.iter().flatten().flatten().map(|(pool, room)| (room_of(*room), *pool)).max();
+        match (best, offers.into_iter().find_map(Result::err)) {
+            (Some((room, pool)), _) if room >= size => Ok(pool),
+            (_, Some(unanswered)) => Err(unanswered),
+            (Some((most, _)), None) => Err(Error::NoRoom { pool: parameters.pool.clone(), wanted: size, most }),
+            (None, None) => Err(self.no_candidate(&parameters.pool)),
+        }
+    }
+
+    async fn offer(&self, peer: &Arc<Peer>, parameters: &Parameters, locality: &Locality) -> Offer {
+        let report = self.describe(peer, Some(&parameters.pool)).await?;
+        let Some(pool) = report.pool(&parameters.pool).filter(|_| locality.wants(&report.node)) else {
+            return Ok(None);
+        };
+        match &pool.problem {
+            Some(problem) => Err(Error::Refused { code: Code::Unavailable, message: problem.clone() }),
+            None => Ok(pool.id.zip(pool.room)),
+        }
+    }
+
+    /// A name that no node has is a typing error. One that others have calls for another node.
+    fn no_candidate(&self, pool: &str) -> Error {
+        let reports: Vec<_> = self.members.all().iter().filter_map(|peer| peer.report()).collect();
+        let names: std::collections::BTreeMap<_, _> =
+            reports.iter().flat_map(|report| &report.pools).map(|pool| (pool.name.as_str(), ())).collect();
+        match choose("pool", pool, &Vec::from_iter(names)) {
+            Err(unknown) if !reports.is_empty() => unknown.into(),
+            _ => Error::NoCandidate(pool.into()),
+        }
+    }
+
+    /// A pool that is out of reach has no room. A silent node is an error only if no other answers.
+    pub async fn capacity(&self, parameters: &Parameters, locality: &Locality) -> Result<Capacity> {
+        let candidates = self.candidates(locality);
+        let offers =
+            gather(candidates.iter().map(|peer| self.offer(peer, parameters, locality)).collect(), Result::is_ok).await;
+        let mut capacity = Capacity::default();
+        for (_, room) in offers.iter().flatten().flatten() {
+            let free = room.of(parameters.provisioning);
+            capacity.available = capacity.available.saturating_add(free);
+            capacity.largest_volume = capacity.largest_volume.max(free.min(room.largest));
+        }
+        if offers.iter().all(|offer| matches!(offer, Err(Error::Silent { .. }))) {
+            offers.into_iter().try_for_each(|offer| offer.map(drop))?;
+        }
+        Ok(capacity)
+    }
+}

@@ -1,0 +1,23 @@
+//! Marks the gaps between durable steps, where tests kill the driver.
+
+/// Does nothing: the `failpoints` feature is off.
+#[cfg(not(feature = "failpoints"))]
+pub fn reached(_name: &str) {}
+
+/// Counts down the number in the file that `BOWLINE_FAILPOINT_FILE` names, and dies at zero as if
+/// by `kill -9`, leaving the name of the point in that file. Without the file nothing happens.
+#[cfg(feature = "failpoints")]
+pub fn reached(name: &str) {
+    static COUNTDOWN: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
+    let Some(path) = std::env::var_os("BOWLINE_FAILPOINT_FILE") else { return };
+    let _one_at_a_time = COUNTDOWN.lock();
+    let Ok(text) = std::fs::read_to_string(&path) else { return };
+    match text.parse::<u32>() {
+        Ok(left) if left > 0 => std::fs::write(&path, (left - 1).to_string()).expect("count down"),
+        Err(_) if text != name => {}
+        _ => {
+            std::fs::write(&path, format!("killed at {name}")).expect("name the point");
+            nix::sys::signal::kill(nix::unistd::getpid(), nix::sys::signal::SIGKILL).expect("die");
+        }
+    }
+}

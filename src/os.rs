@@ -1,0 +1,51 @@
+//! A failed system call, with what it was for.
+
+use std::fmt::Display;
+use std::io;
+
+use rustix::io::Errno;
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot {action}: {source}")]
+pub struct OsError {
+    pub action: String,
+    pub source: io::Error,
+}
+
+impl OsError {
+    pub fn errno(&self) -> Option<Errno> {
+        Errno::from_io_error(&self.source)
+    }
+}
+
+pub trait Context<T> {
+    /// Names the action, to follow "cannot".
+    fn doing(self, action: impl Display) -> Result<T, OsError>;
+}
+
+impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
+    fn doing(self, action: impl Display) -> Result<T, OsError> {
+        self.map_err(|source| OsError { action: action.to_string(), source: source.into() })
+    }
+}
+
+/// Turns "no such file" into `None`, and keeps every other error.
+pub fn if_exists<T>(result: Result<T, impl Into<io::Error>>) -> io::Result<Option<T>> {
+    match result.map_err(Into::into) {
+        Ok(value) => Ok(Some(value)),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
+/// Tries until `attempt` gives a value, for about half a second. udev, and any child between fork
+/// and exec, hold devices, locks and mounts for a moment; that is not worth an error.
+pub fn patiently<T, E>(mut attempt: impl FnMut() -> Result<Option<T>, E>) -> Result<Option<T>, E> {
+    for doublings in 0..12 {
+        if let Some(value) = attempt()? {
+            return Ok(Some(value));
+        }
+        std::thread::sleep(std::time::Duration::from_micros(125 << doublings));
+    }
+    attempt()
+}

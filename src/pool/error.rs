@@ -1,0 +1,46 @@
+use std::path::PathBuf;
+
+use super::{FORMAT, ImageId, PoolId};
+use crate::os::OsError;
+use crate::quantity::Bytes;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Os(#[from] OsError),
+    #[error("{0:?} is not a directory")]
+    NotADirectory(PathBuf),
+    #[error("{0:?} is already in use as a pool, by another process or under another name")]
+    Owned(PathBuf),
+    #[error("{0:?} is not a mount point; mount the pool's disk there")]
+    NotAMountPoint(PathBuf),
+    #[error(
+        "a disk that held a pool belongs at {0:?} and is not mounted; mount it or, to use this place \
+         without it, run `setfattr -x trusted.bowline.disk` on that directory"
+    )]
+    DiskNotMounted(PathBuf),
+    #[error("{path:?} no longer holds pool {expected}; mount its disk again, or restart the driver if it was replaced")]
+    Displaced { path: PathBuf, expected: PoolId },
+    #[error("{path:?} cannot be used: {cause}; restore it, since the pool is not repaired by guesswork")]
+    DamagedPool { path: PathBuf, cause: String },
+    #[error("{what} has format {found}, and this version of Bowline knows only {FORMAT}; upgrade Bowline")]
+    NewerFormat { what: String, found: u64 },
+    #[error(
+        "the record {path:?} is damaged: {cause}; the image is untouched, and the .spare file has the previous record"
+    )]
+    DamagedRecord { path: PathBuf, cause: String },
+    #[error("the image {0:?} is missing; put it back, or delete the volume")]
+    ImageMissing(PathBuf),
+    #[error(
+        "the image {path:?} is {length} bytes long, shorter than the recorded {recorded}; put the whole image back"
+    )]
+    ImageShort { path: PathBuf, length: u64, recorded: u64 },
+    #[error("the image of {0} is locked: a loop device or another process is using it")]
+    Locked(ImageId),
+    #[error("pool {pool:?} has room for {}, not {}; free some space or use another pool", Bytes(*.room), Bytes(*.wanted))]
+    Full { pool: String, wanted: u64, room: u64 },
+    #[error("{} is more than the largest file this pool's filesystem can hold, {}", Bytes(*.size), Bytes(*.largest))]
+    TooLarge { size: u64, largest: u64 },
+}

@@ -1,0 +1,127 @@
+//! An open image file, and the lock that keeps it to one writer.
+
+use std::fs::File;
+use std::ops::Deref;
+use std::os::unix::fs::{FileExt, MetadataExt};
+
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::libc;
+use rustix::fs::{Advice, FallocateFlags, OFlags};
+use rustix::io::Errno;
+
+use super::{Directory, Error, ImageId, Part, Provisioning, Result};
+use crate::block::extents::{data_ranges, is_zero};
+use crate::failpoint;
+use crate::os::{Context, patiently};
+use crate::quantity::MIB;
+
+/// A lock belongs to the open file, so a loop device that is given the file holds it until it is unbound.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Lock {
+    /// For writing by one that is known to be the holder already.
+    None,
+    /// For reading only.
+    Shared,
+    Exclusive,
+}
+
+pub struct Image(File);
+
+impl Deref for Image {
+    type Target = File;
+
+    fn deref(&self) -> &File {
+        &self.0
+    }
+}
+
+impl Image {
+    pub(super) fn draft(directory: &Directory, id: ImageId) -> Result<Self> {
+        directory.create(id, Part::Draft).map(Self)
+    }
+
+    pub(super) fn open(directory: &Directory, id: ImageId, lock: Lock) -> Result<Option<Self>> {
+        let access = if lock == Lock::Shared { OFlags::RDONLY } else { OFlags::RDWR };
+        let Some(file) = directory.file(id, Part::Image, access)? else { return Ok(None) };
+        let kind = match lock {
+            Lock::None => return Ok(Some(Self(file))),
+            Lock::Shared => libc::F_RDLCK,
+            Lock::Exclusive => libc::F_WRLCK,
+        };
+        let l_type = kind.try_into().expect("lock types are small");
+        let whole_file = libc::flock { l_type, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
+        let attempt = || match fcntl(&file, FcntlArg::F_OFD_SETLK(&whole_file)) {
+            Err(nix::Error::EAGAIN | nix::Error::EACCES) => Ok(None),
+            locked => locked.map(Some),
+        };
+        patiently(attempt).doing(format_args!("lock {id}"))?.ok_or(Error::Locked(id))?;
+        Ok(Some(Self(file)))
+    }
+
+    /// Sets the length first, in one step, so that a crash leaves the old length or the new.
+    pub(super) fn extend(&self, size: u64, provisioning: Provisioning) -> Result<()> {
+        if self.metadata().doing("inspect the image")?.len() < size {
+            self.set_len(size).doing("lengthen the image")?;
+        }
+        failpoint::reached("image.lengthened");
+        if provisioning == Provisioning::Thick {
+            self.allocate(size)?;
+        }
+        self.sync_all().doing("sync the image")?;
+        failpoint::reached("image.synced");
+        Ok(())
+    }
+
+    pub(super) fn shorten(&self, size: u64) -> Result<()> {
+        Ok(self.set_len(size).and_then(|()| self.sync_all()).doing("undo the growth of the image")?)
+    }
+
+    pub(super) fn fill_holes(&self, size: u64) -> Result<()> {
+        if self.metadata().doing("inspect the image")?.blocks() * 512 < size { self.allocate(size) } else { Ok(()) }
+    }
+
+    /// In steps, because XFS wants as much free space as the range is long, allocated or not, and
+    /// because a volume in use cannot be written while a step runs.
+    fn allocate(&self, size: u64) -> Result<()> {
+        let (mut position, mut step) = (0, 4096 * MIB);
+        while position < size {
+            let length = step.min(size - position);
+            match rustix::fs::fallocate(&self.0, FallocateFlags::empty(), position, length) {
+                Ok(()) => position += length,
+                Err(Errno::NOSPC) if length > MIB => step = (length / 2).next_multiple_of(MIB),
+                // The ledger holds the line instead.
+                Err(Errno::OPNOTSUPP) => break,
+                Err(errno) => Err(errno).doing("allocate the image")?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the places where formats put their signatures, the start and the end, are all zeros.
+    pub fn looks_blank(&self, size: u64) -> Result<bool> {
+        let mut buffer = Vec::new();
+        for within in [0..size.min(8 * MIB), size.saturating_sub(MIB)..size] {
+            for range in data_ranges(self, within) {
+                let range = range.doing("look for data in the image")?;
+                buffer.resize(usize::try_from(range.end - range.start).expect("at most 8 MiB"), 0);
+                self.read_exact_at(&mut buffer, range.start).doing("read the image")?;
+                if !is_zero(&buffer) {
+                    return Ok(false);
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    /// Turns everything back into zeros, and into holes.
+    pub fn erase(&self, size: u64) -> Result<()> {
+        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        Ok(rustix::fs::fallocate(&self.0, flags, 0, size).doing("erase an unfinished filesystem")?)
+    }
+
+    /// Makes buffered writes durable and drops their pages, which would only slow direct I/O down.
+    pub fn flush(&self) -> Result<()> {
+        self.sync_data().doing("sync the image")?;
+        Ok(rustix::fs::fadvise(&self.0, 0, None, Advice::DontNeed).doing("drop the image's cache")?)
+    }
+}

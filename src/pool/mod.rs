@@ -1,0 +1,218 @@
+//! Images, their records and their space, in one directory.
+//!
+//! ```text
+//! pool.json            the pool's identity and format version
+//! images/ID.img        the data
+//! images/ID.json       its record
+//! images/ID.spare      the previous record, and the room for the next
+//! images/ID.draft      an image that is still being made
+//! ```
+
+mod abilities;
+mod directory;
+mod error;
+mod id;
+mod identity;
+mod image;
+mod record;
+mod recovery;
+mod space;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+pub use abilities::Abilities;
+use directory::{Directory, Part};
+pub use error::{Error, Result};
+pub use id::{ImageId, Key, Kind, PoolId};
+use identity::Identity;
+pub use image::{Image, Lock};
+pub use record::{Claim, Content, FORMAT, Holder, Layout, Provisioning, Record};
+use space::Ledger;
+pub use space::{Disks, Reserve, Room};
+
+use crate::failpoint;
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub name: String,
+    pub path: PathBuf,
+    pub reserve: Reserve,
+    /// How many times the space that thin volumes could really have may be promised to them.
+    pub overcommit: f64,
+    /// Whether `path` must be the top of a mounted filesystem.
+    pub require_mount: bool,
+}
+
+/// A pool that this process owns.
+pub struct Pool {
+    identity: Identity,
+    directory: Arc<Directory>,
+    ledger: Ledger,
+    abilities: Abilities,
+}
+
+impl Pool {
+    /// Takes the pool over, making it if it is new, and finishes what a crash interrupted.
+    /// With `expected`, no other pool will do. Also gives the records of attached volumes.
+    pub fn open(settings: &Settings, expected: Option<PoolId>, disks: &Disks) -> Result<(Self, Vec<Record>)> {
+        let identity = Identity::acquire(settings, expected)?;
+        let directory = Arc::new(Directory::open(&settings.path.join(identity::IMAGES))?);
+        let abilities = Abilities::probe(&directory);
+        let ledger = Ledger::new(disks, Arc::clone(&directory), settings)?;
+        let pool = Self { identity, directory, ledger, abilities };
+        let attached = pool.recover()?;
+        Ok((pool, attached))
+    }
+
+    pub fn id(&self) -> PoolId {
+        self.identity.id
+    }
+
+    pub fn abilities(&self) -> Abilities {
+        self.abilities
+    }
+
+    /// Whether `path` still leads to this pool, on a filesystem that answers.
+    pub fn is_still_at(&self, path: &Path) -> bool {
+        self.identity.is_still_at(path) && self.directory.exists()
+    }
+
+    /// Whether the image exists or is being made. This does no I/O.
+    pub fn has(&self, id: ImageId) -> bool {
+        self.ledger.has(id)
+    }
+
+    /// The first `most` ids of one kind that follow `after`. This does no I/O.
+    pub fn ids(&self, kind: Kind, after: Option<ImageId>, most: usize) -> Vec<ImageId> {
+        self.ledger.ids(kind, after, most)
+    }
+
+    pub fn room(&self) -> Result<Room> {
+        Ok(self.ledger.room()?.at_most(self.abilities.largest_file))
+    }
+
+    /// Gives `None` only if neither a record nor an image is there.
+    pub fn record(&self, id: ImageId) -> Result<Option<Record>> {
+        Ok(self.stored_record(id)?.filter(|record| !record.deleted))
+    }
+
+    fn stored_record(&self, id: ImageId) -> Result<Option<Record>> {
+        let damaged = |cause| Error::DamagedRecord { path: self.directory.path_of(id, Part::Record), cause };
+        match self.directory.read_record(id)? {
+            Some(text) => Record::decode(id, &text).map(Some).map_err(|fault| fault.into_error(id, damaged)),
+            None if self.directory.has(id, Part::Image)? => match self.directory.read_record(id)? {
+                // The volume was made in between the two looks.
+                Some(_) => self.stored_record(id),
+                None if self.directory.has(id, Part::Image)? => Err(damaged("it is missing".into())),
+                None => Ok(None),
+            },
+            None => Ok(None),
+        }
+    }
+
+    /// Replaces the record, durably and in one step. This needs no free space.
+    pub fn commit(&self, record: &Record) -> Result<()> {
+        self.directory.write_record(record.id, &record.encode())
+    }
+
+    /// Makes an empty image and its record, or leaves nothing.
+    pub fn create(&self, record: &Record) -> Result<()> {
+        self.check_size(record.size)?;
+        self.remove(record.id)?;
+        let made = self.ledger.admit(record, || {
+            let draft = Image::draft(&self.directory, record.id)?;
+            failpoint::reached("create.drafted");
+            draft.extend(record.size, record.layout.provisioning)
+        });
+        let committed = made.and_then(|()| {
+            self.commit(record)?;
+            self.directory.make_spare(record.id)?;
+            // If this rename is lost, recovery repeats it.
+            self.directory.rename(record.id, Part::Draft, Part::Image)
+        });
+        committed.inspect_err(|_| self.abandon(record.id))
+    }
+
+    /// Undoes a creation that failed. The record goes first, so that it never lacks its image.
+    fn abandon(&self, id: ImageId) {
+        if let Err(error) = self.directory.remove(id, Part::Record).and_then(|()| self.remove(id)) {
+            tracing::warn!(%error, "a half-made image stays until the pool is next opened");
+        }
+    }
+
+    /// Grows the image and then its record, or leaves both as they were.
+    pub fn grow(&self, record: &mut Record, size: u64) -> Result<()> {
+        self.check_size(size)?;
+        let image = self.image(record, Lock::None)?;
+        let grown = Record { size, ..record.clone() };
+        let extended = self.ledger.admit(&grown, || image.extend(size, record.layout.provisioning));
+        if let Err(error) = extended.and_then(|()| self.commit(&grown)) {
+            // No device has been told of the new size, so nothing is stored past the old one.
+            if self.record(record.id)?.is_some_and(|stored| stored.size == record.size) {
+                image.shorten(record.size)?;
+                self.ledger.enter(record);
+            }
+            return Err(error);
+        }
+        *record = grown;
+        Ok(())
+    }
+
+    /// Deletes an image that nothing has locked.
+    pub fn delete(&self, id: ImageId) -> Result<()> {
+        let Some(record) = self.stored_record(id)? else { return self.remove(id) };
+        let image = Image::open(&self.directory, id, Lock::Exclusive)?;
+        if !record.deleted {
+            self.commit(&Record { deleted: true, ..record })?;
+        }
+        drop(image);
+        self.remove(id)
+    }
+
+    /// Removes whatever files `id` has. The record goes last, so that an image never lacks one.
+    fn remove(&self, id: ImageId) -> Result<()> {
+        for part in [Part::Image, Part::Draft, Part::Spare, Part::Record] {
+            self.directory.remove(id, part)?;
+        }
+        self.ledger.forget(id);
+        Ok(())
+    }
+
+    /// Opens an image that is all there.
+    pub fn image(&self, record: &Record, lock: Lock) -> Result<Image> {
+        self.whole_image(record)?;
+        let image = Image::open(&self.directory, record.id, lock)?;
+        image.ok_or_else(|| Error::ImageMissing(self.directory.path_of(record.id, Part::Image)))
+    }
+
+    /// The identity on disk of an image that is all there.
+    pub fn whole_image(&self, record: &Record) -> Result<std::fs::Metadata> {
+        let path = || self.directory.path_of(record.id, Part::Image);
+        let metadata = self.image_metadata(record.id)?.ok_or_else(|| Error::ImageMissing(path()))?;
+        if metadata.len() < record.size {
+            return Err(Error::ImageShort { path: path(), length: metadata.len(), recorded: record.size });
+        }
+        Ok(metadata)
+    }
+
+    /// The image's identity on disk, or `None` if it is missing.
+    pub fn image_metadata(&self, id: ImageId) -> Result<Option<std::fs::Metadata>> {
+        self.directory.metadata(id, Part::Image)
+    }
+
+    /// Allocates whatever a thick image has lost, for instance in being copied. A full pool is no error.
+    pub fn replenish(&self, record: &Record, image: &Image) {
+        if record.layout.provisioning == Provisioning::Thick && self.abilities.reserves {
+            if let Err(error) = image.fill_holes(record.size) {
+                tracing::warn!(%error, "the volume is not fully allocated");
+            }
+            self.ledger.enter(record);
+        }
+    }
+
+    fn check_size(&self, size: u64) -> Result<()> {
+        let largest = self.abilities.largest_file;
+        if size > largest { Err(Error::TooLarge { size, largest }) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,203 @@
+//! Finds each volume's loop devices and mounts.
+//!
+//! The kernel is searched once, at start-up. What is kept afterwards are hints, each checked against
+//! the kernel whenever it is used, so no call's cost grows with the number of volumes.
+
+use std::collections::HashMap;
+use std::fs::{File, Metadata};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::Result;
+use crate::block::mount::Source;
+use crate::block::{LoopDevice, LoopNumber, LoopSupply, Mapping, Mount, mount_table};
+use crate::os::Context;
+use crate::pool::ImageId;
+
+pub(super) struct Devices {
+    supply: Arc<LoopSupply>,
+    hints: Mutex<HashMap<ImageId, Hints>>,
+}
+
+#[derive(Clone, Default)]
+struct Hints {
+    devices: Vec<LoopNumber>,
+    mounts: Vec<PathBuf>,
+}
+
+/// A loop device's part in a volume, going by its backing file's name alone.
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Image(ImageId),
+    /// A read-only device stacked on the image's.
+    View(ImageId, LoopNumber),
+}
+
+impl Role {
+    fn of(number: LoopNumber) -> Option<Self> {
+        let name = number.backing_name()?;
+        match LoopNumber::from_name(&name) {
+            Some(lower) => Some(Self::View(ImageId::of_file(&lower.backing_name()?)?, lower)),
+            None => ImageId::of_file(&name).map(Self::Image),
+        }
+    }
+
+    fn volume(self) -> ImageId {
+        let (Self::Image(id) | Self::View(id, _)) = self;
+        id
+    }
+}
+
+/// Whether a mount shows this volume. It needs neither the record nor a working disk, so that pods
+/// can always end. Handing a volume out takes more: [`Devices::find`].
+pub(super) fn shows(source: Source, id: ImageId) -> bool {
+    match source {
+        Source::Filesystem(number) | Source::Device(number) => Role::of(number).map(Role::volume) == Some(id),
+        Source::DeadDevice | Source::Other => false,
+    }
+}
+
+impl Devices {
+    pub fn discover() -> Result<Self> {
+        let mut hints = HashMap::<_, Hints>::new();
+        let mut volumes = HashMap::new();
+        for number in LoopNumber::all()? {
+            if let Some(role) = Role::of(number) {
+                hints.entry(role.volume()).or_default().devices.push(number);
+                volumes.insert(number, role.volume());
+            }
+        }
+        for mount in mount_table::own()? {
+            // Mounts of a subfolder are kubelet's, for subPath.
+            if let Some(id) = mount.loop_device().and_then(|number| volumes.get(&number))
+                && (mount.is_device_node() || mount.root == Path::new("/"))
+            {
+                hints.entry(*id).or_default().mounts.push(mount.point);
+            }
+        }
+        Ok(Self { supply: LoopSupply::new()?, hints: Mutex::new(hints) })
+    }
+
+    pub fn close(&self) {
+        self.supply.close();
+    }
+
+    fn hints(&self, id: ImageId) -> Hints {
+        self.hints.lock().get(&id).cloned().unwrap_or_default()
+    }
+
+    fn edit(&self, id: ImageId, change: impl FnOnce(&mut Hints)) {
+        let mut all = self.hints.lock();
+        let hints = all.entry(id).or_default();
+        change(hints);
+        if hints.devices.is_empty() && hints.mounts.is_empty() {
+            all.remove(&id);
+        }
+    }
+
+    fn in_role(&self, role: Role) -> impl Iterator<Item = LoopNumber> {
+        self.hints(role.volume()).devices.into_iter().filter(move |number| Role::of(*number) == Some(role))
+    }
+
+    /// The device that maps this very file, by device and inode.
+    pub fn find(&self, id: ImageId, image: &Metadata) -> Result<Option<LoopDevice>> {
+        for number in self.in_role(Role::Image(id)) {
+            if let Some(device) = LoopDevice::open(number)?.filter(|device| device.maps(image)) {
+                return Ok(Some(device));
+            }
+        }
+        Ok(None)
+    }
+
+    pub fn is_mapped(&self, id: ImageId) -> bool {
+        self.in_role(Role::Image(id)).next().is_some()
+    }
+
+    pub fn map(&self, id: ImageId, backing: &File, mapping: Mapping) -> Result<LoopDevice> {
+        let device = self.supply.map(backing, mapping)?;
+        self.edit(id, |hints| hints.devices.push(device.number()));
+        Ok(device)
+    }
+
+    /// The read-only device stacked on `lower`, if there is one.
+    pub fn view(&self, id: ImageId, lower: &LoopDevice) -> Result<Option<LoopDevice>> {
+        let node = lower.file().metadata().doing("inspect the loop device")?;
+        for number in self.in_role(Role::View(id, lower.number())) {
+            if let Some(view) = LoopDevice::open(number)?.filter(|view| view.is_read_only() && view.maps(&node)) {
+                return Ok(Some(view));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Releases the read-only views that no mount shows any more.
+    pub fn release_unused_views(&self, id: ImageId) -> Result<()> {
+        let mut views = self.hints(id).devices;
+        views.retain(|number| matches!(Role::of(*number), Some(Role::View(owner, _)) if owner == id));
+        if !views.is_empty() {
+            let mounts = self.mounts(id)?;
+            views.retain(|view| mounts.iter().all(|(_, source)| *source != Source::Device(*view)));
+        }
+        views.into_iter().try_for_each(|view| self.release(id, view))
+    }
+
+    /// Releases the volume's devices, including any on an image that has been removed or replaced.
+    pub fn release_all(&self, id: ImageId, image: Option<&Metadata>) -> Result<()> {
+        self.release_unused_views(id)?;
+        for number in self.in_role(Role::Image(id)) {
+            // A copy of the pool has images of the same names, and its devices are not ours.
+            let is_in_place = number.backing_name().is_some_and(|name| name.ends_with(".img"));
+            let maps_another = |image| matches!(LoopDevice::open(number), Ok(Some(device)) if !device.maps(image));
+            if !(is_in_place && image.is_some_and(maps_another)) {
+                self.release(id, number)?;
+            }
+        }
+        self.edit(id, |hints| hints.devices.clear());
+        Ok(())
+    }
+
+    fn release(&self, id: ImageId, number: LoopNumber) -> Result<()> {
+        self.supply.release(number)?;
+        self.edit(id, |hints| hints.devices.retain(|known| *known != number));
+        Ok(())
+    }
+
+    pub fn note_mount(&self, id: ImageId, path: &Path) {
+        self.edit(id, |hints| {
+            if !hints.mounts.iter().any(|known| known == path) {
+                hints.mounts.push(path.into());
+            }
+        });
+    }
+
+    /// Where the volume is staged or published.
+    pub fn mounts(&self, id: ImageId) -> Result<Vec<(PathBuf, Source)>> {
+        let mut live = Vec::new();
+        for path in self.hints(id).mounts {
+            match Mount::at(&path)? {
+                Some((_, source)) if shows(source, id) => live.push((path, source)),
+                _ => self.edit(id, |hints| hints.mounts.retain(|known| *known != path)),
+            }
+        }
+        Ok(live)
+    }
+
+    /// A place other than `known` where the volume is staged or published.
+    pub fn mount_besides(&self, id: ImageId, known: &[&Path]) -> Result<Option<PathBuf>> {
+        let mut paths = self.mounts(id)?.into_iter().map(|(path, _)| path);
+        Ok(paths.find(|path| !known.iter().any(|known| is_same_place(known, path))))
+    }
+}
+
+/// One mount point can go by many paths, through symlinks and bind mounts of the folders above it.
+fn is_same_place(one: &Path, other: &Path) -> bool {
+    let place = |path: &Path| {
+        let path = path.canonicalize().ok()?;
+        let parent = path.parent()?.metadata().ok()?;
+        Some((parent.dev(), parent.ino(), path.file_name()?.to_owned()))
+    };
+    one == other || place(one).is_some_and(|one| Some(one) == place(other))
+}

@@ -1,0 +1,73 @@
+use std::path::PathBuf;
+
+use crate::block::{self, Filesystem};
+use crate::choice::UnknownChoice;
+use crate::os::OsError;
+use crate::pool::{self, ImageId, PoolId};
+use crate::quantity::Bytes;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Block(#[from] block::Error),
+    #[error(transparent)]
+    Pool(#[from] pool::Error),
+    #[error(transparent)]
+    Os(#[from] OsError),
+
+    #[error(transparent)]
+    Unknown(#[from] UnknownChoice),
+    #[error("parameter {key}: {problem}")]
+    BadParameter { key: &'static str, problem: String },
+    #[error(
+        "the size must be at least {} ({reason}), which is over the limit of {limit} bytes; raise the limit",
+        Bytes(*.needed)
+    )]
+    OverLimit { needed: u64, limit: u64, reason: String },
+
+    #[error("{} {} does not exist", .0.kind, .0)]
+    NotFound(ImageId),
+    #[error("another call is working on {0}; try again when it has finished")]
+    Busy(String),
+    #[error("pool {pool:?} is out of reach: {cause}")]
+    PoolUnavailable { pool: String, cause: String },
+    #[error("pool {pool} is not on node {node:?} at present; mount its disk, or add it with --pool")]
+    PoolAbsent { pool: PoolId, node: String },
+    #[error("{name:?} already exists, with {difference}; use another name, or repeat the first request")]
+    NameTaken { name: String, difference: String },
+
+    #[error("the volume holds {holds}, so it cannot be mounted as {wanted}; it is never reformatted")]
+    WrongContent { holds: String, wanted: String },
+    #[error("the volume is {}, too small for {filesystem}; grow it to {}", Bytes(*.size), Bytes(.filesystem.minimum_size()))]
+    TooSmall { size: u64, filesystem: Filesystem },
+    #[error("the record of {0} says that it is blank, but its image holds data; nothing was formatted")]
+    NotBlank(ImageId),
+
+    #[error("the volume is attached to node {0:?}; detach it there first")]
+    AttachedTo(String),
+    #[error("the volume is already attached {0}; detach it first")]
+    AttachedDifferently(String),
+    #[error("the volume is not attached to node {0:?} for this kind of access; call ControllerPublishVolume first")]
+    NotAttached(String),
+    #[error("node {node:?} has its limit of {limit} volumes attached; detach one or raise --max-volumes")]
+    AttachLimit { node: String, limit: usize },
+
+    #[error("the volume is still mounted at {0:?}; unpublish or unstage it there first")]
+    StillMounted(PathBuf),
+    #[error("{0:?} does not hold this volume; call NodeStageVolume first")]
+    NotStaged(PathBuf),
+    #[error("the volume is not mounted at {0:?}")]
+    NotMountedAt(PathBuf),
+    #[error("something else is mounted at {0:?}; unmount it or use another path")]
+    Occupied(PathBuf),
+    #[error("the volume is already mounted at {path:?}, {}", if *.read_only { "read-only" } else { "writable" })]
+    MountedDifferently { path: PathBuf, read_only: bool },
+    #[error("{path:?} cannot be a mount point: {cause}")]
+    BadMountPoint { path: PathBuf, cause: std::io::Error },
+    #[error("the volume allows a single writer, and is published at {0:?}")]
+    SingleWriter(PathBuf),
+    #[error("the volume is {}, not {}; call ControllerExpandVolume first", Bytes(*.size), Bytes(*.wanted))]
+    NotExpanded { size: u64, wanted: u64 },
+}

@@ -1,0 +1,69 @@
+//! Growth, in the only safe order: the image, its record, the device, the filesystem.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::devices::shows;
+use super::{Error, Node, Result, SizeRange, Volume};
+use crate::block::mount::Source;
+use crate::block::{self, LoopDevice, Mount};
+use crate::failpoint;
+use crate::pool::{Content, ImageId};
+
+impl Node {
+    /// Grows the image, and its device if it has one. Gives the new size, which is never smaller.
+    pub async fn expand(self: &Arc<Self>, id: ImageId, range: SizeRange) -> Result<u64> {
+        self.change(id, move |volume| {
+            let size = range.fit(volume.record.size, "volumes do not shrink")?;
+            if size > volume.record.size {
+                volume.pool.grow(&mut volume.record, size)?;
+            }
+            volume.resized_device()?;
+            Ok(size)
+        })
+        .await
+    }
+
+    /// Grows what is mounted at `path` to fill the image, and gives the device's measured size.
+    pub async fn expand_mounted(self: &Arc<Self>, id: ImageId, path: PathBuf, range: SizeRange) -> Result<u64> {
+        self.change(id, move |volume| volume.expand_mounted(&path, range)).await
+    }
+}
+
+impl Volume<'_> {
+    fn expand_mounted(&self, path: &Path, range: SizeRange) -> Result<u64> {
+        let (id, size) = (self.record.id, self.record.size);
+        let not_there = || Error::NotMountedAt(path.into());
+        let mounted = Mount::at(path)?.filter(|(_, source)| shows(*source, id));
+        // For a raw volume kubelet may name the path of a pod that has left.
+        let is_raw = self.record.holders.iter().any(|holder| holder.raw);
+        if mounted.is_none() && !(is_raw && path.is_absolute() && !self.node.devices.mounts(id)?.is_empty()) {
+            return Err(not_there());
+        }
+        if range.fit(size, "volumes do not shrink")? > size {
+            return Err(Error::NotExpanded { size, wanted: range.required });
+        }
+
+        let device = self.resized_device()?.ok_or_else(not_there)?;
+        // What a raw volume holds is its user's business.
+        if let (Some((mount, source)), Content::Filesystem(filesystem)) = (mounted, self.record.content)
+            && source == Source::Filesystem(device.number())
+        {
+            block::grow_online(filesystem, &mount, &device)?;
+        }
+        Ok(device.size()?)
+    }
+
+    /// The volume's device, if it is mapped, as large as the image.
+    fn resized_device(&self) -> Result<Option<LoopDevice>> {
+        let Some(device) = self.mapped_device()? else { return Ok(None) };
+        let view = self.node.devices.view(self.record.id, &device)?;
+        for device in std::iter::once(&device).chain(&view) {
+            if device.size()? < self.record.size {
+                device.reread_size()?;
+                failpoint::reached("device.resized");
+            }
+        }
+        Ok(Some(device))
+    }
+}

@@ -1,0 +1,139 @@
+//! Questions that change nothing, and so take no volume's turn.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use futures::future::join_all;
+
+use super::devices::shows;
+use super::{Access, Error, Node, Parameters, Result};
+use crate::block::Mount;
+use crate::block::mount::Source;
+use crate::pool::{ImageId, Kind, Pool, PoolId, Record, Room};
+
+/// What the controller needs to know of a volume.
+#[derive(Clone, Debug)]
+pub struct Summary {
+    pub id: ImageId,
+    /// Zero if the record cannot be read.
+    pub size: u64,
+    pub holders: Vec<String>,
+}
+
+impl From<Record> for Summary {
+    fn from(record: Record) -> Self {
+        Self {
+            id: record.id,
+            size: record.size,
+            holders: record.holders.into_iter().map(|holder| holder.node).collect(),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct PoolReport {
+    pub name: String,
+    /// `None` until the pool has been reached.
+    pub id: Option<PoolId>,
+    pub room: Option<Room>,
+    /// Why the pool is out of reach, if it was looked at and is.
+    pub problem: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Usage {
+    /// A raw volume has only a size.
+    Device { size: u64 },
+    /// Each as total, used and available.
+    Filesystem { bytes: [u64; 3], inodes: [u64; 3] },
+}
+
+impl Node {
+    /// Names every pool, and measures the one called `measure`, touching no other's disk.
+    /// With none to measure, it tries again those that have never been reached.
+    pub async fn pools(self: &Arc<Self>, measure: Option<&str>) -> Vec<PoolReport> {
+        let reports = self.slots.iter().map(|slot| async move {
+            let name = slot.settings.name.clone();
+            let room = if measure == Some(&name) {
+                self.look_at(slot, |node, slot| Ok(Some(slot.reach(node)?.room()?))).await
+            } else if measure.is_none() && slot.id().is_none() {
+                self.look_at(slot, |node, slot| slot.reach(node).map(|_| None)).await
+            } else {
+                Ok(None)
+            };
+            let problem = room.as_ref().err().map(ToString::to_string);
+            PoolReport { name, id: slot.id(), room: room.unwrap_or_default(), problem }
+        });
+        join_all(reports).await
+    }
+
+    pub async fn get(self: &Arc<Self>, id: ImageId) -> Result<Summary> {
+        self.in_pool(id.pool, move |_, pool| Ok(pool.record(id)?.ok_or(Error::NotFound(id))?.into())).await
+    }
+
+    /// Up to `most` images of one pool, in order of id. Fewer means that there are no more.
+    pub async fn list(
+        self: &Arc<Self>,
+        pool: PoolId,
+        kind: Kind,
+        mut after: Option<ImageId>,
+        most: usize,
+    ) -> Result<Vec<Summary>> {
+        self.in_pool(pool, move |node, pool| {
+            let mut found = Vec::new();
+            while let ids @ [.., last] = &pool.ids(kind, after, most - found.len())[..] {
+                found.extend(ids.iter().filter_map(|id| node.summarise(pool, *id)));
+                after = Some(*last);
+            }
+            Ok(found)
+        })
+        .await
+    }
+
+    /// A volume whose record is damaged is still listed, and as attached if it has a device.
+    fn summarise(&self, pool: &Pool, id: ImageId) -> Option<Summary> {
+        match pool.record(id) {
+            Ok(record) => record.map(Summary::from),
+            Err(_) => {
+                let is_attached = self.devices.is_mapped(id) || self.attached.lock().contains(&id);
+                Some(Summary { id, size: 0, holders: is_attached.then(|| self.id().into()).into_iter().collect() })
+            }
+        }
+    }
+
+    /// Why the volume cannot be used in each of these ways, with these parameters, if it cannot.
+    pub async fn objection(
+        self: &Arc<Self>,
+        id: ImageId,
+        accesses: Vec<Access>,
+        parameters: Option<Parameters>,
+    ) -> Result<Option<String>> {
+        self.in_pool(id.pool, move |node, pool| {
+            let record = pool.record(id)?.ok_or(Error::NotFound(id))?;
+            let in_pool = node.pool_with(id.kind, id.key).map_or("", |(_, name)| name);
+            let difference = parameters.and_then(|parameters| {
+                let elsewhere = (parameters.pool != in_pool).then(|| format!("the pool {in_pool:?}"));
+                elsewhere.or_else(|| parameters.difference_from(&record.layout))
+            });
+            let refusal = accesses.iter().find_map(|access| access.resolve(&record).err());
+            Ok(refusal.map(|error| error.to_string()).or(difference.map(|found| format!("the volume has {found}"))))
+        })
+        .await
+    }
+
+    /// `path` may be any mount of the volume, including one that kubelet made.
+    pub async fn usage(self: &Arc<Self>, id: ImageId, path: PathBuf) -> Result<Usage> {
+        self.run(move |_| {
+            let not_there = || Error::NotMountedAt(path.clone());
+            let (mount, source) = Mount::at(&path)?.filter(|(_, source)| shows(*source, id)).ok_or_else(not_there)?;
+            if let Source::Device(number) = source {
+                return Ok(Usage::Device { size: number.size().ok_or_else(not_there)? });
+            }
+            let found = mount.statistics()?;
+            let blocks = [found.f_blocks, found.f_blocks.saturating_sub(found.f_bfree), found.f_bavail];
+            let inodes = [found.f_files, found.f_files.saturating_sub(found.f_ffree), found.f_ffree];
+            Ok(Usage::Filesystem { bytes: blocks.map(|count| count * found.f_frsize), inodes })
+        })
+        .await
+    }
+}

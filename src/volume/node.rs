@@ -1,0 +1,191 @@
+//! The node: its pools, and the rules by which operations run on them.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::join_all;
+use parking_lot::Mutex;
+use tokio_util::task::TaskTracker;
+
+use super::devices::Devices;
+use super::slot::Slot;
+use super::{Error, Result, Volume};
+use crate::block::{Filesystem, mkfs};
+use crate::pool::{self, Disks, ImageId, Key, Kind, Pool, PoolId, Record};
+
+/// How long a question about all pools waits for any one of them.
+const POOL_PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub node_id: String,
+    pub pools: Vec<pool::Settings>,
+    pub max_volumes: usize,
+    /// Stage and unstage attach and detach, for clusters that run no attacher.
+    pub attach_on_stage: bool,
+}
+
+pub struct Node {
+    pub settings: Settings,
+    pub(super) slots: Vec<Arc<Slot>>,
+    pub(super) disks: Disks,
+    pub(super) devices: Devices,
+    /// The volumes that count against the attach limit.
+    pub(super) attached: Mutex<HashSet<ImageId>>,
+    busy: Arc<Mutex<HashSet<(Kind, Key)>>>,
+    work: TaskTracker,
+}
+
+/// The right to change one image. It is keyed by name, so it also covers an image yet to be made.
+pub(super) struct Turn {
+    busy: Arc<Mutex<HashSet<(Kind, Key)>>>,
+    name: (Kind, Key),
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        self.busy.lock().remove(&self.name);
+    }
+}
+
+impl Node {
+    /// Checks the machine and opens the pools. What may mend itself is a warning, the rest an error.
+    pub async fn start(settings: Settings) -> Result<Arc<Self>> {
+        let node = Arc::new(Self {
+            slots: settings.pools.iter().cloned().map(Slot::new).map(Arc::new).collect(),
+            settings,
+            disks: Disks::default(),
+            devices: Devices::discover()?,
+            attached: Mutex::default(),
+            busy: Arc::default(),
+            work: TaskTracker::new(),
+        });
+        for filesystem in Filesystem::ALL {
+            if let Err(error) = mkfs::check_installed(filesystem) {
+                tracing::warn!(%error, "{filesystem} volumes cannot be made here");
+            }
+        }
+        for slot in &node.slots {
+            use pool::Error::{NewerFormat, NotADirectory, Owned};
+            let opened = node.look_at(slot, |node, slot| Ok(slot.open(node)?)).await;
+            match opened {
+                Ok(_) => {}
+                Err(error @ Error::Pool(Owned(_) | NewerFormat { .. } | NotADirectory(_))) => {
+                    node.devices.close();
+                    return Err(error);
+                }
+                Err(error) => tracing::error!(pool = slot.settings.name, %error, "pool out of reach"),
+            }
+        }
+        Ok(node)
+    }
+
+    /// Waits for operations under way, whether or not their callers still do.
+    pub async fn drain(&self) {
+        self.work.close();
+        self.work.wait().await;
+        self.devices.close();
+    }
+
+    pub fn id(&self) -> &str {
+        &self.settings.node_id
+    }
+
+    /// Takes over volumes that were attached before this process opened their pool.
+    pub(super) fn adopt(&self, records: Vec<Record>) {
+        let own = records.iter().filter(|record| record.holders.iter().any(|holder| holder.node == self.id()));
+        self.attached.lock().extend(own.map(|record| record.id));
+    }
+
+    pub(super) fn take_turn(&self, id: ImageId) -> Result<Turn> {
+        let name = (id.kind, id.key);
+        if self.busy.lock().insert(name) {
+            Ok(Turn { busy: Arc::clone(&self.busy), name })
+        } else {
+            Err(Error::Busy(id.to_string()))
+        }
+    }
+
+    /// Runs `work` on a thread of its own. Dropping the future does not stop it, so whatever `work`
+    /// owns, such as a [`Turn`], is held until it has really finished.
+    pub(super) async fn run<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (node, span) = (Arc::clone(self), tracing::Span::current());
+        let outcome = self.work.spawn_blocking(move || span.in_scope(|| work(&node))).await;
+        outcome.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
+    }
+
+    /// Runs `work` on a pool, taking no image's turn.
+    pub(super) async fn in_pool<T: Send + 'static>(
+        self: &Arc<Self>,
+        pool: PoolId,
+        work: impl FnOnce(&Self, &Pool) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let slot = self.slot_of(pool).await?;
+        let permit = Arc::clone(&slot.turns).acquire_owned().await;
+        self.run(move |node| {
+            let _permit = permit;
+            work(node, &*slot.reach(node)?)
+        })
+        .await
+    }
+
+    /// Runs `work` on an image's pool, or fails at once if another call is changing that image.
+    pub(super) async fn in_turn<T: Send + 'static>(
+        self: &Arc<Self>,
+        id: ImageId,
+        work: impl FnOnce(&Self, &Pool) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let turn = self.take_turn(id)?;
+        self.in_pool(id.pool, move |node, pool| {
+            let _turn = turn;
+            work(node, pool)
+        })
+        .await
+    }
+
+    /// Like [`Self::in_turn`], for a volume that must exist.
+    pub(super) async fn change<T: Send + 'static>(
+        self: &Arc<Self>,
+        id: ImageId,
+        work: impl FnOnce(&mut Volume) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.in_turn(id, move |node, pool| {
+            let record = pool.record(id)?.ok_or(Error::NotFound(id))?;
+            work(&mut Volume { node, pool, record })
+        })
+        .await
+    }
+
+    /// Runs `look` on a pool that may be hanging, and gives up on it after a while.
+    pub(super) async fn look_at<T: Send + 'static>(
+        self: &Arc<Self>,
+        slot: &Arc<Slot>,
+        look: impl FnOnce(&Self, &Slot) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let attempt = async {
+            let (permit, slot) = (Arc::clone(&slot.survey_turn).acquire_owned().await, Arc::clone(slot));
+            self.run(move |node| {
+                let _permit = permit;
+                look(node, &slot)
+            })
+            .await
+        };
+        let outcome = tokio::time::timeout(POOL_PATIENCE, attempt).await;
+        outcome.unwrap_or_else(|_| Err(slot.unavailable("its disk is not answering")))
+    }
+
+    async fn slot_of(self: &Arc<Self>, pool: PoolId) -> Result<Arc<Slot>> {
+        let known = || self.slots.iter().find(|slot| slot.id() == Some(pool)).cloned();
+        if let Some(slot) = known() {
+            return Ok(slot);
+        }
+        let unseen = self.slots.iter().filter(|slot| slot.id().is_none());
+        let attempts = join_all(unseen.map(|slot| self.look_at(slot, |node, slot| slot.reach(node)))).await;
+        let absent = Error::PoolAbsent { pool, node: self.id().into() };
+        known().ok_or_else(|| attempts.into_iter().find_map(Result::err).unwrap_or(absent))
+    }
+}

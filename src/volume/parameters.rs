@@ -1,0 +1,84 @@
+//! StorageClass parameters.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::{Error, Result};
+use crate::choice::choose;
+use crate::pool::{Claim, Provisioning};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Parameters {
+    pub pool: String,
+    pub provisioning: Provisioning,
+    pub sector_size: Option<u32>,
+    pub mkfs_options: String,
+    pub claim: Option<Claim>,
+    /// As they were written.
+    pub given: HashMap<String, String>,
+}
+
+const KEYS: [&str; 10] = [
+    "pool",
+    "provisioning",
+    "mobility",
+    "sectorSize",
+    "mkfsOptions",
+    "encrypted",
+    "readIops",
+    "writeIops",
+    "readBytesPerSecond",
+    "writeBytesPerSecond",
+];
+
+/// Sorts `given` under the spellings in `known`, trimmed. Keys that Kubernetes injects are passed over.
+pub(super) fn by_known_key<'a>(
+    given: impl IntoIterator<Item = (&'a String, &'a String)>,
+    known: &[&'static str],
+) -> Result<BTreeMap<&'static str, &'a str>> {
+    let choices: Vec<_> = known.iter().map(|key| (*key, *key)).collect();
+    let mut values = BTreeMap::new();
+    for (key, value) in given {
+        let lower = key.trim().to_ascii_lowercase();
+        if lower.starts_with("csi.storage.k8s.io/") || lower.starts_with("storage.kubernetes.io/") {
+            continue;
+        }
+        if lower == "fstype" {
+            return Err(Error::BadParameter { key: "fsType", problem: "write csi.storage.k8s.io/fstype".into() });
+        }
+        let key = choose("parameter", key, &choices)?;
+        if values.insert(key, value.trim()).is_some_and(|other| !other.eq_ignore_ascii_case(value.trim())) {
+            return Err(Error::BadParameter { key, problem: "it is given twice, with different values".into() });
+        }
+    }
+    Ok(values)
+}
+
+impl Parameters {
+    pub fn parse(given: &HashMap<String, String>) -> Result<Self> {
+        let injected = |key: &str| given.get(&format!("csi.storage.k8s.io/pvc/{key}")).cloned();
+        let mut parameters = Self {
+            pool: "default".into(),
+            provisioning: Provisioning::Thick,
+            sector_size: None,
+            mkfs_options: String::new(),
+            given: given.clone(),
+            claim: injected("namespace").zip(injected("name")).map(|(namespace, name)| Claim { namespace, name }),
+        };
+        for (key, value) in by_known_key(given, &KEYS)? {
+            let unsupported = || Error::BadParameter { key, problem: format!("this version cannot do {value:?}") };
+            match key {
+                "pool" => parameters.pool = value.to_lowercase(),
+                "provisioning" => {
+                    let choices = [("thick", Provisioning::Thick), ("thin", Provisioning::Thin)];
+                    parameters.provisioning = choose(key, value, &choices)?;
+                }
+                "sectorSize" => parameters.sector_size = Some(choose(key, value, &[("512", 512), ("4096", 4096)])?),
+                "mkfsOptions" => parameters.mkfs_options = value.into(),
+                "mobility" if choose(key, value, &[("pinned", true), ("follow", false)])? => {}
+                "encrypted" if choose(key, value, &[("false", true), ("true", false)])? => {}
+                _ => return Err(unsupported()),
+            }
+        }
+        Ok(parameters)
+    }
+}

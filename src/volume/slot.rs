@@ -1,0 +1,74 @@
+//! A configured pool, which may be out of reach at any moment and come back at any other.
+
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+
+use super::{Error, Node, Result};
+use crate::pool::{self, Pool, PoolId};
+
+/// Bounds the threads that a hung disk can swallow, so that other pools keep working.
+const CALLS_AT_ONCE: usize = 64;
+
+pub(super) struct Slot {
+    pub settings: pool::Settings,
+    pub turns: Arc<Semaphore>,
+    /// One look at the pool as a whole at a time.
+    pub survey_turn: Arc<Semaphore>,
+    /// Once seen, no other pool is accepted in this place.
+    id: OnceLock<PoolId>,
+    /// Never held across I/O.
+    open: Mutex<Option<Arc<Pool>>>,
+    opening: Mutex<()>,
+}
+
+impl Slot {
+    pub fn new(settings: pool::Settings) -> Self {
+        let (turns, survey_turn) = (Arc::new(Semaphore::new(CALLS_AT_ONCE)), Arc::new(Semaphore::new(1)));
+        Self { settings, turns, survey_turn, id: OnceLock::new(), open: Mutex::default(), opening: Mutex::default() }
+    }
+
+    pub fn id(&self) -> Option<PoolId> {
+        self.id.get().copied()
+    }
+
+    /// The pool as it was last seen, without touching its disk.
+    pub fn last_seen(&self) -> Option<Arc<Pool>> {
+        self.open.lock().clone()
+    }
+
+    /// The pool, checked to be there, and opened if need be.
+    pub fn reach(&self, node: &Node) -> Result<Arc<Pool>> {
+        self.open(node).map_err(|cause| self.unavailable(cause))
+    }
+
+    pub fn open(&self, node: &Node) -> pool::Result<Arc<Pool>> {
+        let current = || self.last_seen().filter(|pool| pool.is_still_at(&self.settings.path));
+        if let Some(pool) = current() {
+            return Ok(pool);
+        }
+        let _opening = self.opening.lock();
+        if let Some(pool) = current() {
+            return Ok(pool);
+        }
+        // Letting go of a dead filesystem is what allows it to be unmounted and mounted again.
+        let stale = self.open.lock().take();
+        drop(stale);
+        let (pool, attached) = Pool::open(&self.settings, self.id(), &node.disks)?;
+        let (name, abilities) = (&self.settings.name, pool.abilities());
+        tracing::info!(pool = name, id = %pool.id(), path = ?self.settings.path, "pool opened");
+        if !abilities.reserves {
+            tracing::warn!(pool = name, "this filesystem cannot reserve space; only accounting protects thick volumes");
+        }
+        node.adopt(attached);
+        let pool = Arc::new(pool);
+        *self.open.lock() = Some(Arc::clone(&pool));
+        self.id.get_or_init(|| pool.id());
+        Ok(pool)
+    }
+
+    pub fn unavailable(&self, cause: impl ToString) -> Error {
+        Error::PoolUnavailable { pool: self.settings.name.clone(), cause: cause.to_string() }
+    }
+}

@@ -1,0 +1,168 @@
+//! Stage and unstage: the volume's one mount on the node.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::devices::shows;
+use super::{Access, Capability, Error, Mode, Node, Result, Volume};
+use crate::block::mount::{Source, unmount};
+use crate::block::{self, Mount};
+use crate::failpoint;
+use crate::os::{Context, if_exists};
+use crate::pool::ImageId;
+
+/// A raw volume is staged too, as a device node inside the staging folder. That lets publish verify it.
+pub(super) fn staging_point(id: ImageId, staging: &Path, access: Access) -> PathBuf {
+    if access == Access::Raw { staging.join(id.to_string()) } else { staging.into() }
+}
+
+impl Node {
+    pub async fn stage(self: &Arc<Self>, id: ImageId, staging: PathBuf, capability: Capability) -> Result<()> {
+        self.change(id, move |volume| {
+            let attaches = volume.node.settings.attach_on_stage && volume.attachment(capability.access).is_err();
+            if attaches {
+                volume.attach(capability.access, false)?;
+            }
+            let staged = volume.stage(&staging, capability);
+            if staged.is_err() && attaches {
+                volume.undo_attach();
+            }
+            staged
+        })
+        .await
+    }
+
+    /// Needs neither the record nor the pool, unless it also has to detach.
+    pub async fn unstage(self: &Arc<Self>, id: ImageId, staging: PathBuf) -> Result<()> {
+        let (turn, path) = (self.take_turn(id)?, staging.clone());
+        let turn = self.run(move |node| node.unmount_staged(id, &path).map(|()| turn)).await?;
+        if !self.settings.attach_on_stage {
+            return Ok(());
+        }
+        self.in_pool(id.pool, move |node, pool| {
+            let _turn = turn;
+            match node.detach_in(pool, id, Some(node.id())) {
+                // Removing a mount point frees the copies of its mount in other namespaces. Kubelet
+                // would do that, but only after this call has succeeded.
+                Err(Error::Block(block::Error::DeviceInUse { .. })) if fs::remove_dir(&staging).is_ok() => {
+                    node.detach_in(pool, id, Some(node.id()))
+                }
+                detached => detached,
+            }
+        })
+        .await
+    }
+
+    fn unmount_staged(&self, id: ImageId, staging: &Path) -> Result<()> {
+        let is_mounted = Mount::at(staging)?.is_some_and(|(_, source)| shows(source, id));
+        let point = staging_point(id, staging, if is_mounted { Access::Mount(None) } else { Access::Raw });
+        if Mount::at(&point)?.is_some()
+            && let Some(target) = self.devices.mount_besides(id, &[&point])?
+        {
+            return Err(Error::StillMounted(target));
+        }
+        self.unmount_own(id, &point)?;
+        if !is_mounted {
+            remove_mount_point(&point)?;
+            self.devices.release_unused_views(id)?;
+        }
+        Ok(())
+    }
+
+    /// Unmounts the volume from `path`, however often it is stacked there. Other mounts stay.
+    pub(super) fn unmount_own(&self, id: ImageId, path: &Path) -> Result<()> {
+        while Mount::at(path)?.is_some_and(|(_, source)| shows(source, id) || source == Source::DeadDevice) {
+            unmount(path)?;
+            failpoint::reached("unmounted");
+        }
+        self.devices.mounts(id).map(drop)
+    }
+}
+
+impl Volume<'_> {
+    fn stage(&mut self, staging: &Path, capability: Capability) -> Result<()> {
+        let Capability { access, mode, mut options } = capability;
+        let (id, holder) = (self.record.id, self.attachment(access)?);
+        let filesystem = access.resolve(&self.record)?;
+        if holder.read_only || mode == Mode::Readers {
+            options.force_read_only();
+        }
+        let device = match filesystem {
+            Some(filesystem) if holder.read_only => self.read_only_device(filesystem)?,
+            _ => self.device(holder.read_only)?,
+        };
+
+        let point = staging_point(id, staging, access);
+        let source = if filesystem.is_some() { Source::Filesystem } else { Source::Device }(device.number());
+        if let Some(mount) = self.already_at(&point, &[source], options.is_read_only())? {
+            let grows = filesystem.filter(|_| !options.is_read_only());
+            return match grows.map(|filesystem| block::grow_online(filesystem, &mount, &device)) {
+                None | Some(Err(block::Error::OnlineGrowthRefused(_))) => Ok(()),
+                Some(grown) => Ok(grown?),
+            };
+        }
+        if let Some(elsewhere) = self.node.devices.mount_besides(id, &[])? {
+            return Err(Error::StillMounted(elsewhere));
+        }
+        let mount = match filesystem {
+            Some(filesystem) => self.mount(filesystem, &device, &options)?,
+            None => Mount::of_device(&device, options.is_read_only())?,
+        };
+        self.place(mount, &point, access)
+    }
+
+    /// The mount at `path`, if an earlier call made it. Fails if a different one is there.
+    pub(super) fn already_at(&self, path: &Path, own: &[Source], read_only: bool) -> Result<Option<Mount>> {
+        match Mount::at(path)? {
+            None => Ok(None),
+            Some((mount, Source::DeadDevice)) => {
+                drop(mount);
+                self.node.unmount_own(self.record.id, path).map(|()| None)
+            }
+            Some((_, source)) if !own.contains(&source) => Err(Error::Occupied(path.into())),
+            Some((mount, _)) if mount.is_read_only()? != read_only => {
+                Err(Error::MountedDifferently { path: path.into(), read_only: !read_only })
+            }
+            Some((mount, _)) => {
+                self.node.devices.note_mount(self.record.id, path);
+                Ok(Some(mount))
+            }
+        }
+    }
+
+    /// Attaches `mount` at `path`, which is made if need be.
+    pub(super) fn place(&self, mount: Mount, path: &Path, access: Access) -> Result<()> {
+        let existed = path.exists();
+        let made = match access {
+            Access::Raw if existed && !path.is_dir() => Ok(()),
+            Access::Raw => path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| File::create(path).map(drop)),
+            Access::Mount(_) => fs::create_dir_all(path),
+        };
+        made.map_err(|cause| Error::BadMountPoint { path: path.into(), cause })?;
+        failpoint::reached("mount.prepared");
+        if let Err(error) = mount.attach(path) {
+            if !existed {
+                remove_mount_point(path)?;
+            }
+            return Err(error.into());
+        }
+        self.node.devices.note_mount(self.record.id, path);
+        failpoint::reached("mount.attached");
+        Ok(())
+    }
+}
+
+/// Removes an empty folder or an empty file. Anything else is not the driver's, and stays.
+pub(super) fn remove_mount_point(path: &Path) -> Result<()> {
+    use std::io::ErrorKind::{DirectoryNotEmpty, NotADirectory, ResourceBusy};
+    let removed = path.symlink_metadata().and_then(|metadata| match metadata {
+        folder if folder.is_dir() => fs::remove_dir(path),
+        file if file.is_file() && file.len() == 0 => fs::remove_file(path),
+        _ => Ok(()),
+    });
+    match if_exists(removed) {
+        Err(error) if matches!(error.kind(), DirectoryNotEmpty | NotADirectory | ResourceBusy) => Ok(()),
+        removed => Ok(removed.map(drop).doing(format_args!("remove {path:?}"))?),
+    }
+}
