@@ -38,7 +38,7 @@ pub fn if_exists<T>(result: Result<T, impl Into<io::Error>>) -> io::Result<Optio
     }
 }
 
-/// Tries until `attempt` gives a value, for about half a second. udev, and any child between fork
+/// Tries until `attempt` gives a value, for about half a second. udev, and any child between clone
 /// and exec, hold devices, locks and mounts for a moment; that is not worth an error.
 pub fn patiently<T, E>(mut attempt: impl FnMut() -> Result<Option<T>, E>) -> Result<Option<T>, E> {
     for doublings in 0..12 {
@@ -48,4 +48,12 @@ pub fn patiently<T, E>(mut attempt: impl FnMut() -> Result<Option<T>, E>) -> Res
         std::thread::sleep(std::time::Duration::from_micros(125 << doublings));
     }
     attempt()
+}
+
+/// Does two things at once, so that their waits for the disk overlap.
+pub fn together<A: Send, B>(aside: impl FnOnce() -> A + Send, here: impl FnOnce() -> B) -> (A, B) {
+    std::thread::scope(|scope| {
+        let (aside, here) = (scope.spawn(aside), here());
+        (aside.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), here)
+    })
 }

@@ -61,11 +61,13 @@ impl fmt::Display for Bytes {
         let Some((shift, unit)) = units.into_iter().find(|(shift, _)| self.0 >> shift > 0) else {
             return write!(out, "{} B", self.0);
         };
-        let hundredths = (u128::from(self.0) * 100) >> shift;
-        match hundredths % 100 {
-            0 => write!(out, "{} {unit}", hundredths / 100),
-            fraction => write!(out, "{}.{fraction:02} {unit}", hundredths / 100),
+        // Volume sizes stay exact, so that two that differ never read the same.
+        if let Some((shift, unit)) =
+            units.into_iter().find(|(shift, _)| *shift >= 20 && self.0.is_multiple_of(1 << shift))
+        {
+            return write!(out, "{} {unit}", self.0 >> shift);
         }
+        write!(out, "{:.2} {unit}", self.0 as f64 / (1u64 << shift) as f64)
     }
 }
 
@@ -94,6 +96,7 @@ mod tests {
 
     #[test]
     fn sizes_read_well() {
-        assert_eq!([5, 300 * MIB, 1536 * MIB].map(|n| Bytes(n).to_string()), ["5 B", "300 MiB", "1.50 GiB"]);
+        let texts = [5, 2 * GIB, 1537 * MIB, 1_500_000].map(|bytes| Bytes(bytes).to_string());
+        assert_eq!(texts, ["5 B", "2 GiB", "1537 MiB", "1.43 MiB"]);
     }
 }

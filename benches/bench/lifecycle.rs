@@ -1,5 +1,4 @@
-//! A 1 GiB volume from creation to deletion, beside two ways of doing that without Bowline.
-//! Neither of those keeps a record or syncs anything.
+//! A 1 GiB volume from creation to deletion, beside ways of doing that without Bowline.
 
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
@@ -9,7 +8,7 @@ use linux_raw_sys::loop_device as lo;
 use nix::libc::ioctl;
 use nix::mount::{MsFlags, mount, umount};
 
-use crate::rig::{GIB, Rig};
+use crate::rig::{GIB, Rig, write_synced};
 use crate::{cmd, in_turns, median, sh, timed, verdict};
 
 const ROUNDS: usize = 101;
@@ -28,12 +27,15 @@ pub fn run() {
             steps.iter_mut().zip(times).for_each(|(samples, time)| samples.push(time));
             times.iter().sum()
         };
-        let mut programs = || timed(|| with_programs(&folder, filesystem));
+        let mut programs = || timed(|| with_programs(&folder, filesystem, true));
+        let mut bare_programs = || timed(|| with_programs(&folder, filesystem, false));
         let mut calls = || timed(|| with_system_calls(&folder, filesystem));
-        let [ours, programs, calls] = in_turns(ROUNDS, [&mut bowline, &mut programs, &mut calls]);
+        let [ours, programs, bare, calls] =
+            in_turns(ROUNDS, [&mut bowline, &mut programs, &mut bare_programs, &mut calls]);
 
         println!("{filesystem}: Bowline {ours:.1} ms, (a) programs {programs:.1} ms, (b) system calls {calls:.1} ms");
         println!("  {:.2}x as fast as (a); at least 2x: {}", programs / ours, verdict(programs / ours >= 2.0));
+        println!("  {:.2}x as fast as (a) without its syncs and look-ups, {bare:.1} ms", bare / ours);
         println!("  {:.2}x the time of (b); at most 1.5x: {}", ours / calls, verdict(ours / calls <= 1.5));
         let each = CALLS.iter().zip(steps).map(|(call, samples)| format!("{call} {:.2}", median(samples)));
         println!("  {}", each.collect::<Vec<_>>().join(", "));
@@ -74,20 +76,36 @@ fn mkfs(filesystem: &str, device: &str) {
     };
 }
 
-fn with_programs(folder: &Path, filesystem: &str) {
-    let [image, staging, target] = ["image", "staging", "target"].map(|name| folder.join(name));
-    allocate(&image);
+/// With `same_work` it also does what a repeatable, durable call must: it syncs the image and a note of
+/// each change, and looks devices up. It never turns discard off, which alone would take 20 ms.
+fn with_programs(folder: &Path, filesystem: &str, same_work: bool) {
+    let [image, staging, target, record] = ["image", "staging", "target", "record"].map(|name| folder.join(name));
+    let also = |work: &dyn Fn()| same_work.then(work);
+    let note = |state: &str| also(&|| write_synced(&record, state.as_bytes()).unwrap());
+    let look_up = || also(&|| drop(sh!("losetup", "--associated", image)));
+
+    let file = allocate(&image);
+    also(&|| file.sync_all().unwrap());
+    drop(file);
+    note("created");
+    look_up();
+    note("attached");
     let device = sh!("losetup", "--find", "--show", "--direct-io=on", "--sector-size=4096", image);
     assert_eq!(cmd!("blkid", "-p", device).status().unwrap().code(), Some(2));
     mkfs(filesystem, &device);
+    note("formatted");
     sh!("mount", "-t", filesystem, device, staging);
+    also(&|| _ = fs::remove_dir(staging.join("lost+found")));
     fs::create_dir(&target).unwrap();
     sh!("mount", "--bind", staging, target);
     sh!("umount", target);
     fs::remove_dir(&target).unwrap();
     sh!("umount", staging);
+    look_up();
     sh!("losetup", "--detach", device);
-    fs::remove_file(image).unwrap();
+    note("detached");
+    fs::remove_file(&image).unwrap();
+    note("deleted");
 }
 
 #[allow(unsafe_code, reason = "this baseline must share no code with the driver")]

@@ -3,8 +3,9 @@
 use std::os::unix::fs::FileExt;
 
 use rustix::fs::AtFlags;
+use rustix::io::Errno;
 
-use super::tool::{self, E2FSCK, RESIZE2FS};
+use super::tool::{E2FSCK, RESIZE2FS};
 use super::{Error, LoopDevice, Mount, Result};
 use crate::os::Context;
 
@@ -66,8 +67,8 @@ fn fsck(device: &LoopDevice, mode: &str) -> Result<()> {
     match output.status.code() {
         // Clean, or corrected.
         Some(0..=3) => Ok(()),
-        Some(4..=15) => Err(Error::NeedsRepair { device: device.number, findings: tool::summary(&output) }),
-        _ => Err(E2FSCK.failure(&output)),
+        Some(4..=15) => Err(Error::NeedsRepair { device: device.number, findings: output.summary }),
+        _ => Err(E2FSCK.failure(output)),
     }
 }
 
@@ -76,11 +77,19 @@ pub fn grow_offline(device: &LoopDevice) -> Result<()> {
     RESIZE2FS.run(&["-f", &device.number.to_string()])
 }
 
-/// Removes `lost+found` if it is empty, because databases refuse a data directory that is not.
-pub fn remove_lost_and_found(mount: &Mount) -> Result<()> {
+/// Removes an empty `lost+found`, because databases refuse a data directory that is not empty.
+/// Unless it `is_fresh`, only mkfs's own goes, known by its inode and its preallocated blocks.
+/// Nothing is synced: if a crash brings it back, the next mount removes it again.
+pub fn remove_lost_and_found(mount: &Mount, is_fresh: bool) -> Result<()> {
+    const NAME: &str = "lost+found";
+    const FIRST_INODE: u64 = 11;
     let root = mount.root()?;
-    match rustix::fs::unlinkat(&root, "lost+found", AtFlags::REMOVEDIR) {
-        Err(rustix::io::Errno::NOTEMPTY | rustix::io::Errno::NOENT) => Ok(()),
-        removed => Ok(removed.map_err(Into::into).and_then(|()| root.sync_all()).doing("remove lost+found")?),
+    let Ok(found) = rustix::fs::statat(&root, NAME, AtFlags::SYMLINK_NOFOLLOW) else { return Ok(()) };
+    if !is_fresh && (found.st_ino != FIRST_INODE || found.st_size <= 4096) {
+        return Ok(());
+    }
+    match rustix::fs::unlinkat(&root, NAME, AtFlags::REMOVEDIR) {
+        Err(Errno::NOTEMPTY | Errno::NOTDIR) => Ok(()),
+        removed => Ok(removed.doing("remove lost+found")?),
     }
 }

@@ -19,7 +19,7 @@ pub fn format(filesystem: Filesystem, image: &File, sector_size: u32, options: &
     let mut arguments = arguments(filesystem, version(filesystem)?, sector_size, options);
     // This names the open file, whatever its path now means.
     arguments.push(format!("/proc/{}/fd/{}", std::process::id(), image.as_raw_fd()));
-    program(filesystem).run(&arguments)
+    program(filesystem).run(&arguments.iter().map(String::as_str).collect::<Vec<_>>())
 }
 
 /// Fails, naming the package to install, if this node cannot make `filesystem`.

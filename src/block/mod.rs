@@ -14,6 +14,8 @@ pub mod mount;
 mod mount_options;
 pub mod mount_table;
 #[allow(unsafe_code)]
+mod spawn;
+#[allow(unsafe_code)]
 mod sys;
 mod tool;
 mod users;

@@ -1,10 +1,7 @@
-//! Every `unsafe` call in the driver, each behind a safe function.
+//! The system calls that no library wraps, each behind a safe function.
 
-use std::io;
 use std::mem::zeroed;
 use std::os::fd::{AsFd, AsRawFd};
-use std::os::unix::process::CommandExt;
-use std::process::Command;
 
 use linux_raw_sys::btrfs::{btrfs_ioctl_dev_info_args, btrfs_ioctl_fs_info_args, btrfs_ioctl_vol_args};
 use linux_raw_sys::general::mount_attr;
@@ -162,16 +159,4 @@ pub fn mount_setattr(mount: &impl AsFd, set: MountAttrFlags, clear: MountAttrFla
         )
     };
     Errno::result(result).map(drop)
-}
-
-/// Has the kernel kill the child when the calling thread ends, however it ends.
-pub fn die_with_parent(command: &mut Command) {
-    let parent = nix::unistd::getpid();
-    let arm = move || {
-        nix::sys::prctl::set_pdeathsig(nix::sys::signal::SIGKILL)?;
-        // The parent may have died before the signal was armed.
-        if nix::unistd::getppid() == parent { Ok(()) } else { Err(io::Error::from(Errno::ESRCH)) }
-    };
-    // SAFETY: between fork and exec the closure makes two async-signal-safe calls and does not allocate.
-    unsafe { command.pre_exec(arm) };
 }

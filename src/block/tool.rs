@@ -1,12 +1,14 @@
 //! Runs the few external programs that own an on-disk format.
 
-use std::io::ErrorKind;
-use std::process::{Command, Output, Stdio};
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::process::ExitStatus;
 
+use rustix::fs::{MemfdFlags, memfd_create};
 use tokio::sync::Semaphore;
 
-use super::{Error, Result, sys};
-use crate::os::Context;
+use super::{Error, Result, spawn};
+use crate::os::{Context, if_exists};
 
 /// Bounds memory: many of these at once could get the whole driver killed for using too much.
 static FORMATTERS: Semaphore = Semaphore::const_new(8);
@@ -25,28 +27,33 @@ pub const MKFS_BTRFS: Tool = Tool { program: "mkfs.btrfs", package: "btrfs-progs
 pub const E2FSCK: Tool = Tool { program: "e2fsck", package: "e2fsprogs", turns: &CHECKERS };
 pub const RESIZE2FS: Tool = Tool { program: "resize2fs", package: "e2fsprogs", turns: &CHECKERS };
 
+pub struct Output {
+    pub status: ExitStatus,
+    /// The start of what the program said, on one line and without its usage text.
+    pub summary: String,
+}
+
 impl Tool {
     /// Runs the program to its end, whatever its exit status. No shell is involved.
-    pub fn output(self, arguments: &[impl AsRef<std::ffi::OsStr>]) -> Result<Output> {
+    pub fn output(self, arguments: &[&str]) -> Result<Output> {
         let _turn = futures::executor::block_on(self.turns.acquire());
-        let mut command = Command::new(self.program);
-        command.args(arguments).env("LC_ALL", "C").stdin(Stdio::null());
-        sys::die_with_parent(&mut command);
-        match command.output() {
-            Err(error) if error.kind() == ErrorKind::NotFound => {
-                Err(Error::ToolMissing { program: self.program, package: self.package })
-            }
-            output => Ok(output.doing(format_args!("run {}", self.program))?),
-        }
+        let run = || {
+            let printed = File::from(memfd_create(self.program, MemfdFlags::CLOEXEC)?);
+            let status = spawn::run(self.program, arguments, &printed)?;
+            let mut start = [0; 2048];
+            printed.read_at(&mut start, 0).map(|length| Output { status, summary: summarise(&start[..length]) })
+        };
+        let output = if_exists(run()).doing(format_args!("run {}", self.program))?;
+        output.ok_or(Error::ToolMissing { program: self.program, package: self.package })
     }
 
-    pub fn run(self, arguments: &[impl AsRef<std::ffi::OsStr>]) -> Result<()> {
+    pub fn run(self, arguments: &[&str]) -> Result<()> {
         let output = self.output(arguments)?;
-        if output.status.success() { Ok(()) } else { Err(self.failure(&output)) }
+        if output.status.success() { Ok(()) } else { Err(self.failure(output)) }
     }
 
-    pub fn failure(self, output: &Output) -> Error {
-        Error::ToolFailed { program: self.program, status: output.status, output: summary(output) }
+    pub fn failure(self, output: Output) -> Error {
+        Error::ToolFailed { program: self.program, status: output.status, output: output.summary }
     }
 
     /// The major and minor version, from the first word of `-V` that looks like one.
@@ -56,13 +63,12 @@ impl Tool {
             let mut numbers = word.trim_start_matches('v').split(['.', '-', ';']).map(str::parse);
             Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
         };
-        summary(&output).split_whitespace().find_map(parse).ok_or_else(|| self.failure(&output))
+        output.summary.split_whitespace().find_map(parse).ok_or_else(|| self.failure(output))
     }
 }
 
-/// The start of what a program said, on one line and without its usage text.
-pub fn summary(output: &Output) -> String {
-    let text = String::from_utf8_lossy(&[&output.stderr[..], b"\n", &output.stdout].concat()).into_owned();
+fn summarise(printed: &[u8]) -> String {
+    let text = String::from_utf8_lossy(printed);
     let lines = text.lines().map(str::trim).filter(|line| !line.is_empty());
     let lines: Vec<_> = lines.take_while(|line| !line.to_lowercase().starts_with("usage:")).take(8).collect();
     lines.join("; ")

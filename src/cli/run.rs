@@ -17,7 +17,8 @@ const DRAIN_LIMIT: Duration = Duration::from_secs(25);
 /// Runs `role` until it ends. SIGTERM and SIGINT cancel its token, and give it a while to drain.
 pub fn server(flags: &ServerFlags, role: impl AsyncFnOnce(CancellationToken) -> Outcome) -> Outcome {
     flags.log.install();
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+    // Work runs on threads of its own. One is enough for the sockets, and wakes the fewest others.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(async {
         let stop = CancellationToken::new();
         let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);

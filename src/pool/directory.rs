@@ -16,7 +16,7 @@ use crate::os::{Context, if_exists};
 
 /// Records are far smaller. Reading stops here, so that a stray huge file costs nothing.
 const LARGEST_RECORD: u64 = 64 * 1024;
-const SPARE_SIZE: u64 = 4096;
+const PADDED_SIZE: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Part {
@@ -107,16 +107,11 @@ impl Directory {
     }
 
     pub fn remove(&self, id: ImageId, part: Part) -> Result<()> {
-        let Some(metadata) = self.metadata(id, part)? else { return Ok(()) };
-        let name = name_of(id, part);
-        // XFS frees an unlinked file's space only later, but a truncated one's at once.
-        // A second link is someone's backup, and keeps its data.
-        if matches!(part, Part::Image | Part::Draft) && metadata.is_file() && metadata.nlink() == 1 {
-            _ = self.open_named(&name, OFlags::WRONLY | OFlags::TRUNC);
+        if self.has(id, part)? {
+            let removed = if_exists(rustix::fs::unlinkat(&self.handle, name_of(id, part), AtFlags::empty()));
+            removed.doing(format_args!("remove {:?}", self.path_of(id, part)))?;
+            failpoint::reached("file.removed");
         }
-        let removed = if_exists(rustix::fs::unlinkat(&self.handle, name, AtFlags::empty()));
-        removed.doing(format_args!("remove {:?}", self.path_of(id, part)))?;
-        failpoint::reached("file.removed");
         Ok(())
     }
 
@@ -131,17 +126,25 @@ impl Directory {
         Ok(Some(text))
     }
 
-    /// Overwrites the spare in place and swaps it with the record, which works on a full disk.
-    pub fn write_record(&self, id: ImageId, text: &[u8]) -> Result<()> {
+    /// Overwrites the spare in place, which works on a full disk.
+    pub fn prepare_record(&self, id: ImageId, text: &[u8]) -> Result<()> {
         let spare = self.create(id, Part::Spare)?;
         let write = || {
-            spare.write_all_at(text, 0)?;
-            spare.set_len(text.len() as u64)?;
+            // Padded, so that the file's length rarely changes and its inode need not be written.
+            let mut padded = text.to_vec();
+            padded.resize(text.len().max(PADDED_SIZE), b' ');
+            spare.write_all_at(&padded, 0)?;
+            if spare.metadata()?.len() > padded.len() as u64 {
+                spare.set_len(padded.len() as u64)?;
+            }
             failpoint::reached("record.written");
             spare.sync_data()
         };
-        write().doing(format_args!("write {:?}", self.path_of(id, Part::Spare)))?;
+        Ok(write().doing(format_args!("write {:?}", self.path_of(id, Part::Spare)))?)
+    }
 
+    /// Swaps the prepared spare with the record.
+    pub fn commit_record(&self, id: ImageId) -> Result<()> {
         let (from, to) = (name_of(id, Part::Spare), name_of(id, Part::Record));
         let swapped = {
             let _no_readers = self.readers_of(id).write();
@@ -160,7 +163,7 @@ impl Directory {
 
     /// Sets aside the block that the next record is written to.
     pub fn make_spare(&self, id: ImageId) -> Result<()> {
-        match rustix::fs::fallocate(self.create(id, Part::Spare)?, FallocateFlags::empty(), 0, SPARE_SIZE) {
+        match rustix::fs::fallocate(self.create(id, Part::Spare)?, FallocateFlags::empty(), 0, PADDED_SIZE as u64) {
             Err(Errno::OPNOTSUPP) => Ok(()),
             allocated => Ok(allocated.doing("set room aside for a record")?),
         }

@@ -21,6 +21,8 @@ mod space;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use rustix::fs::OFlags;
+
 pub use abilities::Abilities;
 use directory::{Directory, Part};
 pub use error::{Error, Result};
@@ -32,6 +34,7 @@ use space::Ledger;
 pub use space::{Disks, Reserve, Room};
 
 use crate::failpoint;
+use crate::os::together;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -113,7 +116,8 @@ impl Pool {
 
     /// Replaces the record, durably and in one step. This needs no free space.
     pub fn commit(&self, record: &Record) -> Result<()> {
-        self.directory.write_record(record.id, &record.encode())
+        self.directory.prepare_record(record.id, &record.encode())?;
+        self.directory.commit_record(record.id)
     }
 
     /// Makes an empty image and its record, or leaves nothing.
@@ -123,10 +127,12 @@ impl Pool {
         let made = self.ledger.admit(record, || {
             let draft = Image::draft(&self.directory, record.id)?;
             failpoint::reached("create.drafted");
-            draft.extend(record.size, record.layout.provisioning)
+            let prepare = || self.directory.prepare_record(record.id, &record.encode());
+            let (prepared, extended) = together(prepare, || draft.extend(record.size, record.layout.provisioning));
+            extended.and(prepared)
         });
         let committed = made.and_then(|()| {
-            self.commit(record)?;
+            self.directory.commit_record(record.id)?;
             self.directory.make_spare(record.id)?;
             // If this rename is lost, recovery repeats it.
             self.directory.rename(record.id, Part::Draft, Part::Image)
@@ -162,19 +168,21 @@ impl Pool {
     /// Deletes an image that nothing has locked.
     pub fn delete(&self, id: ImageId) -> Result<()> {
         let Some(record) = self.stored_record(id)? else { return self.remove(id) };
-        let image = Image::open(&self.directory, id, Lock::Exclusive)?;
+        let _lock = Image::open(&self.directory, id, Lock::Exclusive)?;
         if !record.deleted {
             self.commit(&Record { deleted: true, ..record })?;
         }
-        drop(image);
         self.remove(id)
     }
 
     /// Removes whatever files `id` has. The record goes last, so that an image never lacks one.
     fn remove(&self, id: ImageId) -> Result<()> {
+        let mut files = Vec::new();
         for part in [Part::Image, Part::Draft, Part::Spare, Part::Record] {
+            files.extend(self.directory.file(id, part, OFlags::WRONLY).unwrap_or_default());
             self.directory.remove(id, part)?;
         }
+        self.ledger.free_in_background(files);
         self.ledger.forget(id);
         Ok(())
     }

@@ -4,16 +4,18 @@
 //! being made or on a filesystem that cannot reserve. The difference is debt, and is not offered again.
 
 use std::collections::{BTreeMap, HashMap};
+use std::fs::File;
 use std::ops::Bound;
 use std::os::unix::fs::MetadataExt;
 use std::str::FromStr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock};
 
 use super::{Directory, Error, ImageId, Kind, Part, Provisioning, Record, Result, Settings};
-use crate::os::Context;
+use crate::os::{Context, patiently};
 use crate::quantity::{Bytes, MIB};
 
 /// Old measurements only ever understate the room, so reports may use them for this long.
@@ -74,6 +76,8 @@ struct Disk {
     admission: Mutex<()>,
     /// Shared while allocating. Half-allocated images count twice, so a refusal waits for them.
     allocating: RwLock<()>,
+    /// How many deleted images are still giving their blocks back.
+    freeing: AtomicUsize,
 }
 
 #[derive(Default)]
@@ -175,6 +179,25 @@ impl Ledger {
         self.disk.books.lock().set(id, None);
     }
 
+    /// Frees the blocks of unlinked files, which takes as long as they are fragmented, off the caller's path.
+    pub fn free_in_background(&self, files: Vec<File>) {
+        if files.is_empty() {
+            return;
+        }
+        let disk = Arc::clone(&self.disk);
+        disk.freeing.fetch_add(1, Ordering::SeqCst);
+        std::thread::spawn(move || {
+            // After a close XFS would free them at some later time. A file with a link left is someone's backup.
+            let unlinked = files.into_iter().filter(|file| file.metadata().is_ok_and(|file| file.nlink() == 0));
+            unlinked.for_each(|file| _ = file.set_len(0));
+            disk.freeing.fetch_sub(1, Ordering::SeqCst);
+        });
+    }
+
+    fn await_freeing(&self) {
+        _ = patiently(|| Ok::<_, Error>((self.disk.freeing.load(Ordering::SeqCst) == 0).then_some(())));
+    }
+
     /// Promises `record` its size, or what it lacks of it, and then has `allocate` take the space.
     /// If that fails the promise stands until the caller has cleaned up.
     pub fn admit(&self, record: &Record, allocate: impl FnOnce() -> Result<()>) -> Result<()> {
@@ -184,6 +207,7 @@ impl Ledger {
                 hopeful
             } else {
                 drop(hopeful);
+                self.await_freeing();
                 let alone = self.disk.allocating.write();
                 self.measure();
                 self.try_promise(record)?;
@@ -210,6 +234,7 @@ impl Ledger {
     }
 
     pub fn room(&self) -> Result<Room> {
+        self.await_freeing();
         if self.disk.books.lock().measured.is_none_or(|then| then.elapsed() > MEASUREMENTS_LAST) {
             self.measure();
         }

@@ -4,6 +4,7 @@ use super::{Error, Result, Volume};
 use crate::block::ext4::{self, Superblock};
 use crate::block::{self, Filesystem, LoopDevice, MkfsOptions, Mount, MountOptions, mkfs};
 use crate::failpoint;
+use crate::os::together;
 use crate::pool::{Content, Lock};
 
 impl Volume<'_> {
@@ -18,12 +19,14 @@ impl Volume<'_> {
             return Ok(Mount::new(filesystem, device, options)?);
         }
         if self.is_unformatted() {
-            return self.format(filesystem, device, options);
+            self.format(filesystem, device)?;
+            // Nobody can reach the mount before this returns, so it need not wait for the record.
+            let record = || self.update(|record| record.content = Content::Filesystem(filesystem));
+            let (recorded, mount) = together(record, || mount_tidied(filesystem, device, options, true));
+            return recorded.and(mount);
         }
-        if filesystem == Filesystem::Ext4 {
-            self.mend_ext4(device, options.is_read_only())?;
-        }
-        let mount = Mount::new(filesystem, device, options)?;
+        let was_checked = filesystem == Filesystem::Ext4 && self.mend_ext4(device, options.is_read_only())?;
+        let mount = mount_tidied(filesystem, device, options, was_checked)?;
         if options.is_read_only() {
             return Ok(mount);
         }
@@ -32,7 +35,7 @@ impl Volume<'_> {
             grown => return Ok(grown.map(|()| mount)?),
         }
         self.grow_ext4_offline(device)?;
-        self.mount_tidy(filesystem, device, options)
+        mount_tidied(filesystem, device, options, true)
     }
 
     /// A read-only device can be neither formatted nor have its log replayed, so if the volume needs
@@ -54,8 +57,8 @@ impl Volume<'_> {
         matches!(self.record.content, Content::Blank | Content::Formatting)
     }
 
-    /// The filesystem is recorded only once it is complete, and can be reached only after that.
-    fn format(&mut self, filesystem: Filesystem, device: &LoopDevice, options: &MountOptions) -> Result<Mount> {
+    /// Leaves a durable filesystem, and a record that still says that mkfs may be repeated.
+    fn format(&mut self, filesystem: Filesystem, device: &LoopDevice) -> Result<()> {
         let (size, layout) = (self.record.size, self.record.layout.clone());
         let mkfs_options = MkfsOptions::parse(filesystem, &layout.mkfs_options)?;
         let image = self.pool.image(&self.record, Lock::None)?;
@@ -70,35 +73,20 @@ impl Volume<'_> {
         mkfs::format(filesystem, &image, layout.sector_size, &mkfs_options)?;
         failpoint::reached("mkfs.finished");
         image.flush()?;
-        device.drop_cache()?;
-
-        let mount = self.mount_tidy(filesystem, device, options)?;
-        self.update(|record| record.content = Content::Filesystem(filesystem))?;
-        Ok(mount)
+        Ok(device.drop_cache()?)
     }
 
-    /// Mounts a filesystem that mkfs or e2fsck may just have given an empty `lost+found`.
-    fn mount_tidy(&self, filesystem: Filesystem, device: &LoopDevice, options: &MountOptions) -> Result<Mount> {
-        if filesystem == Filesystem::Ext4 && options.is_read_only() {
-            self.mount_tidy(filesystem, device, &MountOptions::default())?;
-        }
-        let mount = Mount::new(filesystem, device, options)?;
-        if filesystem == Filesystem::Ext4 && !options.is_read_only() {
-            ext4::remove_lost_and_found(&mount)?;
-        }
-        Ok(mount)
-    }
-
-    fn mend_ext4(&mut self, device: &LoopDevice, read_only: bool) -> Result<()> {
+    /// Gives whether e2fsck ran.
+    fn mend_ext4(&mut self, device: &LoopDevice, read_only: bool) -> Result<bool> {
         if self.record.resizing {
             ext4::recover_from_growth(device)?;
+            self.update(|record| record.resizing = false)?;
         } else if !read_only && Superblock::read(device)?.is_some_and(|superblock| superblock.has_errors()) {
             ext4::check(device)?;
         } else {
-            return Ok(());
+            return Ok(false);
         }
-        self.mount_tidy(Filesystem::Ext4, device, &MountOptions::default())?;
-        self.update(|record| record.resizing = false)
+        Ok(true)
     }
 
     fn grow_ext4_offline(&mut self, device: &LoopDevice) -> Result<()> {
@@ -112,4 +100,17 @@ impl Volume<'_> {
         failpoint::reached("resize.finished");
         self.update(|record| record.resizing = false)
     }
+}
+
+/// `is_fresh` says that mkfs or e2fsck has just run, and so may have made a `lost+found`.
+fn mount_tidied(filesystem: Filesystem, device: &LoopDevice, options: &MountOptions, is_fresh: bool) -> Result<Mount> {
+    let is_ext4 = filesystem == Filesystem::Ext4;
+    if is_ext4 && is_fresh && options.is_read_only() {
+        mount_tidied(filesystem, device, &MountOptions::default(), true)?;
+    }
+    let mount = Mount::new(filesystem, device, options)?;
+    if is_ext4 && !options.is_read_only() {
+        ext4::remove_lost_and_found(&mount, is_fresh)?;
+    }
+    Ok(mount)
 }

@@ -52,9 +52,11 @@ fn capacity_is_exactly_what_can_be_created() {
         refused(rig.claim("large").size(room + MIB).try_create(), Code::ResourceExhausted, "has room for");
         rig.assert_nothing_left();
         let volume = rig.claim("fits").size(room).up();
-        assert_eq!((rig.room(&[]), rig.room(THIN) < 16 * MIB), (0, true));
         if filesystem == "btrfs" {
+            // Its free space is an estimate, which moves as it sets chunks aside for metadata.
             assert!(sh!("lsattr", rig.image(&volume)).split(' ').next().unwrap().contains('C'));
+        } else {
+            assert_eq!((rig.room(&[]), rig.room(THIN) < 16 * MIB), (0, true), "{filesystem}");
         }
     }
 }
