@@ -17,6 +17,7 @@ pub(super) const READ_ONLY: u32 = LO_FLAGS_READ_ONLY as u32;
 pub(super) const AUTOCLEAR: u32 = LO_FLAGS_AUTOCLEAR as u32;
 pub(super) const DIRECT_IO: u32 = LO_FLAGS_DIRECT_IO as u32;
 const LOOP_MAJOR: u32 = 7;
+const DISCARD_LIMIT: &str = "queue/discard_max_bytes";
 
 /// The N of `/dev/loopN`. Numbers are reused, so one is only ever a hint of where to look.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -59,6 +60,10 @@ impl LoopNumber {
     /// it change with the mount namespace. This does no I/O, so it is safe on a dead or hung disk.
     pub fn backing_name(self) -> Option<String> {
         Some(self.attribute("loop/backing_file")?.rsplit('/').next()?.to_owned())
+    }
+
+    pub(super) fn forbids_discard(self) -> bool {
+        self.attribute(DISCARD_LIMIT).as_deref() == Some("0")
     }
 
     pub fn size(self) -> Option<u64> {
@@ -181,16 +186,21 @@ impl LoopDevice {
     pub fn keep(&self) -> Result<()> {
         if self.status.lo_flags & AUTOCLEAR != 0 {
             let status = loop_info64 { lo_flags: self.status.lo_flags & !AUTOCLEAR, ..self.status };
+            let forbade_discard = self.number.forbids_discard();
             sys::loop_set_status(&self.file, &status).doing(format_args!("keep {}", self.number))?;
+            // Older kernels have just reset that.
+            if forbade_discard {
+                self.forbid_discard()?;
+            }
         }
         Ok(())
     }
 
     /// Stops discards and zeroing from punching holes. The setting outlives the binding.
     pub fn forbid_discard(&self) -> Result<()> {
-        const LIMIT: &str = "queue/discard_max_bytes";
-        if self.number.attribute(LIMIT).as_deref() != Some("0") {
-            fs::write(self.number.sysfs(LIMIT), "0").doing(format_args!("turn discard off on {}", self.number))?;
+        if !self.number.forbids_discard() {
+            fs::write(self.number.sysfs(DISCARD_LIMIT), "0")
+                .doing(format_args!("turn discard off on {}", self.number))?;
         }
         Ok(())
     }

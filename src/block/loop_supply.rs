@@ -54,7 +54,7 @@ impl LoopSupply {
     /// Presents `backing` as a device. The kernel keeps this very open file, and so any lock on it.
     pub fn map(self: &Arc<Self>, backing: &File, mapping: Mapping) -> Result<LoopDevice> {
         let flags = DIRECT_IO | if mapping.read_only { READ_ONLY } else { 0 };
-        let bind = |number| bind(number, backing, mapping.sector_size, flags);
+        let bind = |number| bind(number, backing, mapping, flags);
         let spare = if mapping.discard { None } else { self.take_spare() };
         let reused = match spare {
             Some(number) => bind(number).inspect_err(|_| self.remove_later(number))?,
@@ -84,7 +84,7 @@ impl LoopSupply {
 
     /// Unbinds a device, or says who still uses it. The caller must not have it open.
     pub fn release(self: &Arc<Self>, number: LoopNumber) -> Result<()> {
-        let worth_keeping = number.attribute("queue/discard_max_bytes").as_deref() == Some("0");
+        let worth_keeping = number.forbids_discard();
         number.unbind()?;
         if NUMBERS.contains(&number.0) {
             self.in_background(move |supply| {
@@ -150,7 +150,7 @@ impl LoopSupply {
     /// A parked device unbinds itself when it is closed, by a kill too.
     fn park(number: LoopNumber) -> Result<Option<LoopDevice>> {
         let nothing = memfd_create("bowline-spare", MemfdFlags::CLOEXEC).doing("make a memory file")?;
-        bind(number, &nothing.into(), 512, AUTOCLEAR)
+        bind(number, &nothing.into(), Mapping { sector_size: 512, read_only: false, discard: true }, AUTOCLEAR)
     }
 
     fn shelve(&self, device: LoopDevice) -> Result<()> {
@@ -185,12 +185,12 @@ impl LoopSupply {
 }
 
 /// Gives `None` if the device was taken or removed in the meantime.
-fn bind(number: LoopNumber, backing: &File, sector_size: u32, flags: u32) -> Result<Option<LoopDevice>> {
+fn bind(number: LoopNumber, backing: &File, mapping: Mapping, flags: u32) -> Result<Option<LoopDevice>> {
     let file = match File::options().read(true).write(true).open(number.path()) {
         Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENXIO)) => return Ok(None),
         opened => opened.doing(format_args!("open {number}"))?,
     };
-    match sys::loop_configure(&file, backing, sector_size, flags) {
+    match sys::loop_configure(&file, backing, mapping, flags) {
         Err(Errno::EBUSY | Errno::ENXIO) => return Ok(None),
         configured => configured.doing(format_args!("bind {number}"))?,
     }

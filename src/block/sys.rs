@@ -10,6 +10,8 @@ use nix::errno::Errno;
 use nix::libc;
 use rustix::mount::MountAttrFlags;
 
+use super::Mapping;
+
 /// `struct xfs_fsop_geom_v1`, the oldest form, which every kernel answers.
 #[repr(C)]
 #[derive(Default)]
@@ -63,11 +65,14 @@ pub fn loop_remove(control: &impl AsFd, number: u32) -> nix::Result<()> {
     unsafe { raw::loop_remove(raw_fd(control), number.cast_signed()) }.map(drop)
 }
 
-pub fn loop_configure(device: &impl AsFd, backing: &impl AsFd, block_size: u32, flags: u32) -> nix::Result<()> {
+pub fn loop_configure(device: &impl AsFd, backing: &impl AsFd, mapping: Mapping, flags: u32) -> nix::Result<()> {
     // SAFETY: the struct holds only integers, for which zero is valid.
     let mut config: loop_config = unsafe { zeroed() };
     config.fd = raw_fd(backing).cast_unsigned();
-    config.block_size = block_size;
+    config.block_size = mapping.sector_size;
+    // Before 5.19 the limit in sysfs does not stop discards, but up to 5.15 a key does, even with no
+    // cipher to use it. Later kernels ignore it.
+    config.info.lo_encrypt_key_size = (!mapping.discard).into();
     config.info.lo_flags = flags;
     // SAFETY: `config` is the type this ioctl reads, and outlives the call.
     unsafe { raw::loop_configure(raw_fd(device), &config) }.map(drop)

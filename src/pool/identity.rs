@@ -149,6 +149,10 @@ fn mark_mount_point(pool: &Path) -> Result<()> {
         let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
         let bare = rustix::mount::open_tree(rustix::fs::CWD, parent, flags)?;
         let covered = File::from(rustix::fs::openat(&bare, name, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?);
+        // A folder that is bound onto itself covers nothing.
+        if covered.metadata()?.dev() == mount.point.metadata()?.dev() {
+            return Ok(());
+        }
         rustix::fs::fsetxattr(&covered, DISK_MARK, b"", XattrFlags::CREATE)?;
         covered.sync_all()
     };

@@ -1,6 +1,7 @@
 //! An open image file, and the lock that keeps it to one writer.
 
 use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
 use std::ops::Deref;
 use std::os::unix::fs::{FileExt, MetadataExt};
 
@@ -113,10 +114,19 @@ impl Image {
         Ok(true)
     }
 
-    /// Turns everything back into zeros, and into holes.
+    /// Turns everything back into zeros: into holes, where the filesystem can.
     pub fn erase(&self, size: u64) -> Result<()> {
         let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        Ok(rustix::fs::fallocate(&self.0, flags, 0, size).doing("erase an unfinished filesystem")?)
+        let write_zeros = |range: std::io::Result<std::ops::Range<u64>>| {
+            let range = range?;
+            (&self.0).seek(SeekFrom::Start(range.start))?;
+            std::io::copy(&mut std::io::repeat(0).take(range.end - range.start), &mut &self.0).map(drop)
+        };
+        let erased = match rustix::fs::fallocate(&self.0, flags, 0, size) {
+            Err(Errno::OPNOTSUPP) => data_ranges(self, 0..size).try_for_each(write_zeros),
+            punched => punched.map_err(Into::into),
+        };
+        Ok(erased.doing("erase an unfinished filesystem")?)
     }
 
     /// Makes buffered writes durable and drops their pages, which would only slow direct I/O down.

@@ -4,6 +4,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use super::node::Turn;
 use super::{Access, Error, Node, Result, Volume};
 use crate::block::{LoopDevice, Mapping};
 use crate::failpoint;
@@ -17,10 +18,23 @@ impl Node {
 
     /// Detaches the volume from the node named, or from any. What is not attached there is left alone.
     pub async fn detach(self: &Arc<Self>, id: ImageId, from: Option<String>) -> Result<()> {
-        self.in_turn(id, move |node, pool| node.detach_in(pool, id, from.as_deref())).await
+        let turn = self.take_turn(id)?;
+        self.detach_in_turn(turn, id, from).await
     }
 
-    pub(super) fn detach_in(&self, pool: &Pool, id: ImageId, from: Option<&str>) -> Result<()> {
+    pub(super) async fn detach_in_turn(self: &Arc<Self>, turn: Turn, id: ImageId, from: Option<String>) -> Result<()> {
+        self.in_slot(id.pool, move |node, pool| {
+            let _turn = turn;
+            // A dead filesystem cannot be mounted afresh while a loop device holds it.
+            if pool.is_err() && from.as_deref().is_none_or(|from| from == node.id()) {
+                node.release(id, None)?;
+            }
+            node.detach_in(&*pool?, id, from.as_deref())
+        })
+        .await
+    }
+
+    fn detach_in(&self, pool: &Pool, id: ImageId, from: Option<&str>) -> Result<()> {
         let record = pool.record(id);
         let is_meant = |node: &str| from.is_none_or(|from| from == node);
         let holds = match &record {
@@ -31,7 +45,7 @@ impl Node {
             _ => is_meant(self.id()),
         };
         if holds {
-            self.release(pool, id)?;
+            self.release(id, pool.image_metadata(id)?)?;
         }
         if let Some(record) = record?.filter(|_| holds) {
             Volume { node: self, pool, record }.update(|record| record.holders.clear())?;
@@ -42,12 +56,12 @@ impl Node {
         Ok(())
     }
 
-    fn release(&self, pool: &Pool, id: ImageId) -> Result<()> {
+    fn release(&self, id: ImageId, image: Option<std::fs::Metadata>) -> Result<()> {
         // A bound device node does not hold its device, and would come to mean the next volume's.
         if let Some(path) = self.devices.mount_besides(id, &[])? {
             return Err(Error::StillMounted(path));
         }
-        self.devices.release_all(id, pool.image_metadata(id)?.as_ref())?;
+        self.devices.release_all(id, image.as_ref())?;
         failpoint::reached("device.released");
         Ok(())
     }
@@ -153,7 +167,7 @@ impl Volume<'_> {
         Ok(device)
     }
 
-    pub(super) fn release(&self) -> Result<()> {
-        self.node.release(self.pool, self.record.id)
+    fn release(&self) -> Result<()> {
+        self.node.release(self.record.id, self.pool.image_metadata(self.record.id)?)
     }
 }

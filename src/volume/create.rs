@@ -11,20 +11,24 @@ impl Node {
     pub async fn create(self: &Arc<Self>, pool: PoolId, spec: VolumeSpec) -> Result<Summary> {
         let id = ImageId { kind: Kind::Volume, pool, key: Key::of(&spec.name) };
         self.in_turn(id, move |node, pool| {
-            if let Some(existing) = node.existing(pool, id, &spec)? {
-                return Ok(existing);
-            }
-            let (size, layout) = spec.plan()?;
-            layout.filesystem.map_or(Ok(()), mkfs::check_installed)?;
-            let record = Record { claim: spec.parameters.claim, ..Record::blank(id, spec.name, size, layout) };
-            pool.create(&record)?;
-            Ok(Summary::from(record))
+            let record = match node.existing(pool, id, &spec)? {
+                Some(record) => record,
+                None => {
+                    let (size, layout) = spec.plan()?;
+                    layout.filesystem.map_or(Ok(()), mkfs::check_installed)?;
+                    let record = Record { claim: spec.parameters.claim, ..Record::blank(id, spec.name, size, layout) };
+                    pool.create(&record).map(|()| record)?
+                }
+            };
+            let mut volume = Volume { node, pool, record };
+            volume.try_mkfs_options()?;
+            Ok(volume.record.into())
         })
         .await
     }
 
     /// The volume that an earlier call made for `spec`. Fails if its name went to a different one.
-    fn existing(&self, pool: &Pool, id: ImageId, spec: &VolumeSpec) -> Result<Option<Summary>> {
+    fn existing(&self, pool: &Pool, id: ImageId, spec: &VolumeSpec) -> Result<Option<Record>> {
         let taken = |difference| Error::NameTaken { name: spec.name.clone(), difference };
         let Some(record) = pool.record(id)? else {
             return match self.pool_with(id.kind, id.key).filter(|(other, _)| *other != id.pool) {
@@ -32,7 +36,7 @@ impl Node {
                 None => Ok(None),
             };
         };
-        spec.difference_from(&record).map_or_else(|| Ok(Some(record.into())), |difference| Err(taken(difference)))
+        spec.difference_from(&record).map_or_else(|| Ok(Some(record)), |difference| Err(taken(difference)))
     }
 
     /// The id and name of the pool where an image of this name is, or is being made. This does no I/O.

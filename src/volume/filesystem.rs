@@ -19,7 +19,11 @@ impl Volume<'_> {
             return Ok(Mount::new(filesystem, device, options)?);
         }
         if self.is_unformatted() {
-            self.format(filesystem, device)?;
+            if device.is_mounted()? {
+                return Err(Error::NotBlank(self.record.id));
+            }
+            self.format(filesystem)?;
+            device.drop_cache()?;
             // Nobody can reach the mount before this returns, so it need not wait for the record.
             let record = || self.update(|record| record.content = Content::Filesystem(filesystem));
             let (recorded, mount) = together(record, || mount_tidied(filesystem, device, options, true));
@@ -45,7 +49,9 @@ impl Volume<'_> {
         read_only.force_read_only();
         if !self.is_unformatted() && !self.record.resizing {
             let device = self.device(true)?;
-            if Mount::new(filesystem, &device, &read_only).is_ok() {
+            if !self.node.devices.mounts(self.record.id)?.is_empty()
+                || Mount::new(filesystem, &device, &read_only).is_ok()
+            {
                 return Ok(device);
             }
         }
@@ -58,13 +64,13 @@ impl Volume<'_> {
     }
 
     /// Leaves a durable filesystem, and a record that still says that mkfs may be repeated.
-    fn format(&mut self, filesystem: Filesystem, device: &LoopDevice) -> Result<()> {
+    fn format(&mut self, filesystem: Filesystem) -> Result<()> {
         let (size, layout) = (self.record.size, self.record.layout.clone());
         let mkfs_options = MkfsOptions::parse(filesystem, &layout.mkfs_options)?;
         let image = self.pool.image(&self.record, Lock::None)?;
         match self.record.content {
             Content::Blank if image.looks_blank(size)? => self.update(|record| record.content = Content::Formatting)?,
-            Content::Formatting if !device.is_mounted()? => {
+            Content::Formatting => {
                 image.erase(size)?;
                 self.pool.replenish(&self.record, &image);
             }
@@ -72,8 +78,25 @@ impl Volume<'_> {
         }
         mkfs::format(filesystem, &image, layout.sector_size, &mkfs_options)?;
         failpoint::reached("mkfs.finished");
-        image.flush()?;
-        Ok(device.drop_cache()?)
+        Ok(image.flush()?)
+    }
+
+    /// Only mkfs can judge the user's options. A claim that bound with bad ones could never be used,
+    /// so a volume that has any is formatted when it is made.
+    pub(super) fn try_mkfs_options(&mut self) -> Result<()> {
+        let layout = self.record.layout.clone();
+        let is_due = !layout.mkfs_options.is_empty() && self.is_unformatted() && self.record.holders.is_empty();
+        let Some(filesystem) = layout.filesystem.filter(|_| is_due) else { return Ok(()) };
+        match self.format(filesystem) {
+            Err(Error::Block(block::Error::ToolFailed { output, status, .. })) if status.code().is_some() => {
+                self.pool.delete(self.record.id)?;
+                let problem = format!("is refused by mkfs.{filesystem}: {output}");
+                Err(block::Error::BadMkfsOption { option: layout.mkfs_options, problem }.into())
+            }
+            formatted => {
+                formatted.and_then(|()| self.update(|record| record.content = Content::Filesystem(filesystem)))
+            }
+        }
     }
 
     /// Gives whether e2fsck ran.

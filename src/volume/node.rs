@@ -124,11 +124,20 @@ impl Node {
         pool: PoolId,
         work: impl FnOnce(&Self, &Pool) -> Result<T> + Send + 'static,
     ) -> Result<T> {
+        self.in_slot(pool, |node, pool| work(node, &*pool?)).await
+    }
+
+    /// Like [`Self::in_pool`], for work that has something to do even if the pool has failed.
+    pub(super) async fn in_slot<T: Send + 'static>(
+        self: &Arc<Self>,
+        pool: PoolId,
+        work: impl FnOnce(&Self, Result<Arc<Pool>>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
         let slot = self.slot_of(pool).await?;
         let permit = Arc::clone(&slot.turns).acquire_owned().await;
         self.run(move |node| {
             let _permit = permit;
-            work(node, &*slot.reach(node)?)
+            work(node, slot.reach(node))
         })
         .await
     }

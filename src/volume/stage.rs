@@ -20,11 +20,12 @@ pub(super) fn staging_point(id: ImageId, staging: &Path, access: Access) -> Path
 impl Node {
     pub async fn stage(self: &Arc<Self>, id: ImageId, staging: PathBuf, capability: Capability) -> Result<()> {
         self.change(id, move |volume| {
-            let attaches = volume.node.settings.attach_on_stage && volume.attachment(capability.access).is_err();
+            let attaches = volume.node.settings.attach_on_stage;
             if attaches {
                 volume.attach(capability.access, false)?;
             }
             let staged = volume.stage(&staging, capability);
+            // No unstage follows a final error. A volume that is mounted refuses this, and stays.
             if staged.is_err() && attaches {
                 volume.undo_attach();
             }
@@ -40,18 +41,14 @@ impl Node {
         if !self.settings.attach_on_stage {
             return Ok(());
         }
-        self.in_pool(id.pool, move |node, pool| {
-            let _turn = turn;
-            match node.detach_in(pool, id, Some(node.id())) {
-                // Removing a mount point frees the copies of its mount in other namespaces. Kubelet
-                // would do that, but only after this call has succeeded.
-                Err(Error::Block(block::Error::DeviceInUse { .. })) if fs::remove_dir(&staging).is_ok() => {
-                    node.detach_in(pool, id, Some(node.id()))
-                }
-                detached => detached,
+        match self.detach_in_turn(turn, id, Some(self.id().into())).await {
+            // Removing a mount point frees the copies of its mount in other namespaces. Kubelet would
+            // do that, but only after this call has succeeded.
+            Err(Error::Block(block::Error::DeviceInUse { .. })) if fs::remove_dir(&staging).is_ok() => {
+                self.detach(id, Some(self.id().into())).await
             }
-        })
-        .await
+            detached => detached,
+        }
     }
 
     fn unmount_staged(&self, id: ImageId, staging: &Path) -> Result<()> {

@@ -178,7 +178,7 @@ fn detach_names_a_process_and_leaves_the_device_as_it_was() {
     let holder = File::open(&device).unwrap();
     refused(volume.detach(), Code::FailedPrecondition, &format!("process {}", std::process::id()));
     drop(holder);
-    assert_eq!(attribute(&device, "loop/autoclear"), "0");
+    assert_eq!([attribute(&device, "loop/autoclear"), attribute(&device, "queue/discard_max_bytes")], ["0", "0"]);
 
     let upper = sh!("losetup", "--find", "--show", device);
     refused(volume.detach(), Code::FailedPrecondition, &format!("{upper}, which is stacked on it"));
@@ -220,8 +220,10 @@ fn after_a_reboot_stage_maps_each_volume_again_whatever_its_old_device_now_is() 
 
 #[test]
 fn without_an_attacher_stage_attaches_and_unstage_detaches() {
-    let rig = Rig::with(&["--attach=false"]);
+    let mut rig = Rig::with(&["--attach=false"]);
     let volume = rig.claim("one").create();
+    volume.stage().unwrap();
+    rig.reboot();
     refused(volume.with_flags(&["nonsense"]).stage(), Code::InvalidArgument, "nonsense");
     rig.sandbox.assert_no_volumes();
     volume.stage().unwrap();

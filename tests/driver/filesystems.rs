@@ -65,9 +65,9 @@ fn mkfs_options_reach_mkfs_as_text() {
         volume.down();
         assert_eq!(sh!("blkid", "-p", "-o", "value", "-s", "LABEL", rig.image(&volume)), "$(id);a b");
     }
-    let volume = rig.claim("bad").kind("xfs").with("mkfsOptions", "-i nonsense=1").create();
-    volume.attach().unwrap();
-    refused(volume.stage(), Code::Internal, "nonsense");
+    let bad = rig.claim("bad").kind("xfs").with("mkfsOptions", "-i nonsense=1");
+    refused(bad.try_create(), Code::InvalidArgument, "unknown option -i nonsense");
+    assert_eq!(rig.list().unwrap().len(), 3);
 }
 
 #[test]

@@ -90,7 +90,6 @@ fn a_pool_that_is_covered_or_replaced_is_unavailable() {
     refused(volume.delete(), Code::Unavailable, "is on no node that answers");
     rig.server.kill();
     sh!("umount", rig.pool);
-    sh!("setfattr", "-x", "trusted.bowline.disk", rig.pool);
     rig.server.restart();
     volume.get().unwrap();
 }
@@ -175,4 +174,31 @@ fn a_missing_or_short_image_is_an_error_and_never_an_empty_volume() {
     rig.server.restart();
     volume.remove();
     rig.assert_nothing_left();
+}
+
+#[test]
+fn a_pool_whose_filesystem_has_died_lets_go_of_it_and_comes_back() {
+    for filesystem in ["xfs", "ext4"] {
+        let rig = Rig::on_disk(filesystem, GIB, &[]);
+        let volume = rig.claim("one").up();
+        volume.write(1).unwrap();
+        sh!("xfs_io", "-x", "-c", "shutdown", rig.pool);
+        volume.unpublish().and_then(|()| volume.unstage()).unwrap();
+        refused(volume.detach(), Code::Unavailable, "out of reach");
+        crate::rig::eventually("the unmount", || nix::mount::umount(&rig.pool).ok());
+        rig.sandbox.mount_disk("pool");
+        volume.detach().unwrap();
+        volume.up();
+        volume.assert_holds(1);
+    }
+}
+
+#[test]
+fn a_folder_bound_onto_itself_is_not_taken_for_a_missing_disk() {
+    let sandbox = Sandbox::new();
+    let data = sandbox.path("data");
+    fs::create_dir(&data).unwrap();
+    sh!("mount", "--bind", data, data);
+    let rig = Rig::serving(data.join("a"), sandbox, &[&format!("--pool=b={}/b", data.display())]);
+    rig.claim("one").with("pool", "b").create();
 }
