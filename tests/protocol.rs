@@ -73,3 +73,18 @@ fn csi_sanity_meets_the_attach_limit() {
     let flags = ["--csi.testnodevolumeattachlimit", "--ginkgo.focus=max attach limit"];
     assert!(rig::sanity::run(&rig.sandbox, &rig.server, &rig.server, &flags).contains(" 1 Passed"));
 }
+
+#[test]
+fn csi_sanity_passes_against_a_controller_and_a_node() {
+    // It creates volumes with no topology and expects them on its one node, so the other has no room.
+    let split = rig::split::Split::on_disks([("xfs", 20 * rig::GIB), ("ext4", 64 * rig::MIB)], &[]);
+    for access in ["mount", "block"] {
+        rig::sanity::pass(
+            &split.sandbox,
+            &split.controller,
+            &split.nodes[0],
+            &[&format!("--csi.testvolumeaccesstype={access}")],
+        );
+        split.assert_nothing_left();
+    }
+}

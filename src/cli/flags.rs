@@ -1,12 +1,15 @@
 //! The flags that commands share.
 
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
 use clap::builder::BoolishValueParser;
 use clap::{ArgAction, Args};
 
+use super::Outcome;
 use super::logging::LogFlags;
 use crate::choice::choose;
+use crate::cluster::DEFAULT_PEER_PORT;
 use crate::pool::{self, Reserve};
 use crate::quantity::MIB;
 use crate::volume;
@@ -75,7 +78,12 @@ pub struct NodeFlags {
 struct PoolList(Vec<(String, PathBuf)>);
 
 impl NodeFlags {
-    pub fn settings(&self, server: &ServerFlags) -> Result<volume::Settings, Box<dyn std::error::Error>> {
+    pub fn settings(&self, server: &ServerFlags) -> Outcome<volume::Settings> {
+        let (max_volumes, attach_on_stage) = (self.max_volumes.into(), !server.attach);
+        Ok(volume::Settings { node_id: self.node_id()?, pools: self.pool_settings()?, max_volumes, attach_on_stage })
+    }
+
+    pub fn node_id(&self) -> Outcome<String> {
         let node_id = match &self.node_id {
             Some(given) => given.trim().to_owned(),
             None => nix::unistd::gethostname()?.to_string_lossy().into_owned(),
@@ -83,11 +91,10 @@ impl NodeFlags {
         if !(1..=256).contains(&node_id.len()) || node_id.contains(char::is_control) {
             return Err("--node-id must be 1 to 256 bytes of text".into());
         }
-        let (max_volumes, attach_on_stage) = (self.max_volumes.into(), !server.attach);
-        Ok(volume::Settings { node_id, pools: self.pool_settings()?, max_volumes, attach_on_stage })
+        Ok(node_id)
     }
 
-    fn pool_settings(&self) -> Result<Vec<pool::Settings>, Box<dyn std::error::Error>> {
+    pub fn pool_settings(&self) -> Outcome<Vec<pool::Settings>> {
         let mut pools: Vec<pool::Settings> = Vec::new();
         for (name, path) in self.pools.iter().flat_map(|list| list.0.clone()) {
             if pools.iter().any(|pool| pool.name == name) {
@@ -143,4 +150,37 @@ fn reserve_flag(text: &str) -> Result<(Option<String>, Reserve), String> {
 
 fn ratio(text: &str) -> Result<f64, &'static str> {
     text.trim().parse().ok().filter(|ratio| (1.0..=1e6).contains(ratio)).ok_or("write a number from 1 to 1000000")
+}
+
+#[derive(Args)]
+pub struct TlsFlags {
+    /// The folder with this role's ca.crt, tls.crt and tls.key; they are read again for each connection
+    #[arg(long, env = "BOWLINE_TLS_DIR", value_name = "DIR")]
+    pub tls_dir: PathBuf,
+}
+
+/// Also takes an IPv6 address and port with no brackets, which is all that a pod's variables can spell.
+pub fn listen_address(text: &str) -> Result<SocketAddr, String> {
+    let text = text.trim();
+    let split = || {
+        let (host, port) = text.rsplit_once(':')?;
+        let host = if host.is_empty() { "0.0.0.0" } else { host };
+        Some(SocketAddr::new(host.parse().ok()?, port.parse().ok()?))
+    };
+    let bare = || text.parse().ok().map(|ip| SocketAddr::new(ip, DEFAULT_PEER_PORT));
+    text.parse()
+        .ok()
+        .or_else(split)
+        .or_else(bare)
+        .ok_or_else(|| format!("write IP:PORT, such as 0.0.0.0:{DEFAULT_PEER_PORT}"))
+}
+
+pub fn peer_address(text: &str) -> Result<String, String> {
+    let text = text.trim();
+    match (text.parse::<IpAddr>(), text.rsplit_once(':')) {
+        (Ok(ip), _) => Ok(SocketAddr::new(ip, DEFAULT_PEER_PORT).to_string()),
+        _ if text.is_empty() || text.contains(['/', ' ']) => Err("write HOST or HOST:PORT, with no scheme".into()),
+        (_, None) => Ok(format!("{text}:{DEFAULT_PEER_PORT}")),
+        (_, Some((_, port))) => port.parse::<u16>().map(|_| text.into()).map_err(|_| format!("{port:?} is not a port")),
+    }
 }

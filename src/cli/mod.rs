@@ -1,16 +1,19 @@
 //! Flags and commands. This layer wires the others together.
 
+mod certs;
 mod flags;
 mod logging;
+mod pvs;
 mod run;
 
+use std::net::SocketAddr;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use flags::{NodeFlags, ServerFlags};
+use flags::{NodeFlags, ServerFlags, TlsFlags};
 
-type Outcome = Result<(), Box<dyn std::error::Error>>;
+type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
 /// A Kubernetes CSI driver that makes real block volumes out of any directory.
 #[derive(Parser)]
@@ -29,11 +32,50 @@ enum Command {
         #[command(flatten)]
         node: NodeFlags,
     },
+    /// Run a node's part, and take orders from the controller
+    Node {
+        /// Where to serve the peer API
+        #[arg(long, env = "BOWLINE_LISTEN", value_name = "ADDR", default_value = "0.0.0.0:7443")]
+        #[arg(value_parser = flags::listen_address)]
+        listen: SocketAddr,
+        #[command(flatten)]
+        tls: TlsFlags,
+        #[command(flatten)]
+        server: ServerFlags,
+        #[command(flatten)]
+        node: NodeFlags,
+    },
+    /// Run the controller, for the nodes that Kubernetes lists or that --peer names
+    Controller {
+        /// A node's peer API; may be repeated
+        #[arg(long = "peer", env = "BOWLINE_PEER", value_name = "ADDR", value_delimiter = ',')]
+        #[arg(value_parser = flags::peer_address)]
+        peers: Vec<String>,
+        #[command(flatten)]
+        tls: TlsFlags,
+        #[command(flatten)]
+        server: ServerFlags,
+    },
+    /// Make the certificates by which controller and nodes know each other
+    Certs(certs::CertsFlags),
+    /// Print PersistentVolumes for the volumes in this node's pools, for `kubectl create -f -`
+    Pvs(pvs::PvsFlags),
+    /// Succeed if the driver answers on its socket
+    Probe(ServerFlags),
 }
 
 pub fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Serve { server, node } => run::server(&server, async |stop| run::serve(&server, &node, stop).await),
+        Command::Node { listen, tls, server, node } => {
+            run::server(&server, async |stop| run::node(&server, &node, listen, &tls, stop).await)
+        }
+        Command::Controller { peers, tls, server } => {
+            run::server(&server, async |stop| run::controller(&server, &peers, &tls, stop).await)
+        }
+        Command::Certs(flags) => run::to_end(certs::run(flags)),
+        Command::Pvs(flags) => pvs::run(&flags),
+        Command::Probe(server) => run::to_end(run::probe(&server)),
     };
     outcome.map_or_else(
         |error| {

@@ -1,14 +1,19 @@
 //! The long-running commands.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-use super::{NodeFlags, Outcome, ServerFlags};
-use crate::cluster::Cluster;
+use super::{NodeFlags, Outcome, ServerFlags, TlsFlags};
+use crate::cluster::{Cluster, Kubernetes, Role, Tls, serve_peers};
+use crate::csi::proto::ProbeRequest;
+use crate::csi::proto::identity_client::IdentityClient;
 use crate::csi::{ControllerService, NodeService, Services, Socket};
+use crate::os::Context;
 use crate::volume::Node;
 
 /// Just under Kubernetes' default grace period. Work that is cut off after it can be repeated.
@@ -17,9 +22,7 @@ const DRAIN_LIMIT: Duration = Duration::from_secs(25);
 /// Runs `role` until it ends. SIGTERM and SIGINT cancel its token, and give it a while to drain.
 pub fn server(flags: &ServerFlags, role: impl AsyncFnOnce(CancellationToken) -> Outcome) -> Outcome {
     flags.log.install();
-    // Work runs on threads of its own. One is enough for the sockets, and wakes the fewest others.
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = runtime.block_on(async {
+    to_end(async {
         let stop = CancellationToken::new();
         let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         let overdue = async {
@@ -30,7 +33,13 @@ pub fn server(flags: &ServerFlags, role: impl AsyncFnOnce(CancellationToken) -> 
             tracing::warn!("stopping with calls still under way");
         };
         tokio::select! { outcome = role(stop.clone()) => outcome, () = overdue => Ok(()) }
-    });
+    })
+}
+
+pub fn to_end(command: impl Future<Output = Outcome>) -> Outcome {
+    // Work runs on threads of its own. One is enough for the sockets, and wakes the fewest others.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(command);
     // A thread on a hung disk must not keep the process alive.
     runtime.shutdown_background();
     outcome
@@ -44,6 +53,49 @@ pub async fn serve(server: &ServerFlags, node: &NodeFlags, stop: CancellationTok
         Ok(services.serve(socket, stop.cancelled()).await?)
     })
     .await
+}
+
+pub async fn node(
+    server: &ServerFlags,
+    node: &NodeFlags,
+    listen: SocketAddr,
+    tls: &TlsFlags,
+    stop: CancellationToken,
+) -> Outcome {
+    let tls = Tls::load(&tls.tls_dir, Role::Node)?;
+    with_node(server, node, async |node, socket| {
+        let listener = TcpListener::bind(listen).await.doing(format_args!("listen on {listen}"))?;
+        tracing::info!(address = %listener.local_addr()?, "listening for peers");
+        let peers = serve_peers(Arc::clone(&node), listener, tls, stop.cancelled());
+        let services = Services { controller: None, node: Some(NodeService { node }) };
+        Ok(tokio::try_join!(peers, services.serve(socket, stop.cancelled())).map(drop)?)
+    })
+    .await
+}
+
+pub async fn controller(server: &ServerFlags, peers: &[String], tls: &TlsFlags, stop: CancellationToken) -> Outcome {
+    let (tls, path) = (Tls::load(&tls.tls_dir, Role::Controller)?, server.socket_path()?);
+    let cluster = if peers.is_empty() {
+        let kubernetes =
+            Kubernetes::connect().await.map_err(|error| format!("{error}; without Kubernetes, use --peer"))?;
+        let Some(cluster) = stop.run_until_cancelled(Cluster::in_kubernetes(kubernetes, tls)).await else {
+            return Ok(());
+        };
+        cluster
+    } else {
+        Cluster::of_peers(peers, &tls).await
+    };
+    let socket = Socket::bind(&path)?;
+    tracing::info!(version = env!("CARGO_PKG_VERSION"), socket = ?path, "serving");
+    let services = Services { controller: Some(ControllerService { cluster, attaches: server.attach }), node: None };
+    Ok(services.serve(socket, stop.cancelled()).await?)
+}
+
+pub async fn probe(server: &ServerFlags) -> Outcome {
+    let path = server.socket_path()?;
+    let channel = tonic::transport::Endpoint::try_from(format!("unix://{}", path.display()))?.connect_lazy();
+    let answer = IdentityClient::new(channel).probe(ProbeRequest {}).await;
+    answer.map(drop).map_err(|status| format!("no answer on {path:?}: {}", status.message()).into())
 }
 
 async fn with_node(

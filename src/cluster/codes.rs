@@ -24,7 +24,8 @@ pub(super) fn of_cluster(error: &Error) -> Code {
     match error {
         Volume(error) => of_volume(error),
         Refused { code, .. } => *code,
-        Silent { .. } | WrongNode { .. } | PoolOutOfReach { .. } => Code::Unavailable,
+        NotTheController => Code::PermissionDenied,
+        Kubernetes(_) | Silent { .. } | WrongNode { .. } | PoolOutOfReach { .. } => Code::Unavailable,
         Garbled(_) => Code::Internal,
         NoSuchNode(_) => Code::NotFound,
         Pinned { .. } => Code::FailedPrecondition,
@@ -61,9 +62,13 @@ fn of_pool(error: &pool::Error) -> Code {
     use pool::Error::*;
     match error {
         Os(error) => of_os(error),
-        NotADirectory(_) | Owned(_) | NotAMountPoint(_) | DiskNotMounted(_) | Displaced { .. } | DamagedPool { .. } => {
-            Code::Unavailable
-        }
+        NoPool(_)
+        | NotADirectory(_)
+        | Owned(_)
+        | NotAMountPoint(_)
+        | DiskNotMounted(_)
+        | Displaced { .. }
+        | DamagedPool { .. } => Code::Unavailable,
         NewerFormat { .. } | Locked(_) => Code::FailedPrecondition,
         DamagedRecord { .. } | ImageMissing(_) | ImageShort { .. } => Code::DataLoss,
         Full { .. } => Code::ResourceExhausted,

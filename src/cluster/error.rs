@@ -15,6 +15,10 @@ pub enum Error {
     Silent { node: String, cause: String },
     #[error("the peer API carried {0}; do controller and node run the same version?")]
     Garbled(&'static str),
+    #[error("the Kubernetes API failed: {0}")]
+    Kubernetes(String),
+    #[error("only the controller's certificate may ask this")]
+    NotTheController,
     #[error("this is node {found:?}, not {wanted:?}")]
     WrongNode { found: String, wanted: String },
     #[error("pool {pool} is on no node that answers; {}", .clue.as_deref().unwrap_or("start its node or mount its disk"))]

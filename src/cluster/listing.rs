@@ -1,5 +1,6 @@
 //! Lists across pools. A page's token is its last id, so it survives restarts and deletions.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
@@ -22,10 +23,11 @@ pub struct Page {
 impl Cluster {
     /// Fails while a pool on the page is out of reach: to leave its volumes out would be to call them detached.
     pub async fn list(&self, after: Option<ImageId>, most: Option<usize>) -> Result<Page> {
-        self.meet_all().await?;
         let most = most.map_or(LARGEST_PAGE, |most| most.min(LARGEST_PAGE));
-        let pools = self.members.pools_from(after.map(|id| id.pool));
-        let mut parts = stream::iter(pools).map(|pool| self.list_pool(pool, after, most + 1)).buffered(POOLS_AT_ONCE);
+        let mut pools = self.all_pools().await?;
+        pools.retain(|pool| after.is_none_or(|after| *pool >= after.pool));
+        let list = |pool| async move { self.unless_gone(pool, self.list_pool(pool, after, most + 1).await).await };
+        let mut parts = stream::iter(pools).map(list).buffered(POOLS_AT_ONCE);
         let mut entries = Vec::new();
         while let Some(part) = parts.next().await {
             entries.extend(part?);
@@ -41,21 +43,23 @@ impl Cluster {
         let peer = self.locate(pool).await?;
         let most = most.try_into().unwrap_or(u32::MAX);
         let request = proto::ListRequest { pool: pool.to_string(), after: after.map(|id| id.to_string()), most };
-        let answer = tokio::time::timeout(PATIENCE, ask!(peer, list, request)).await;
-        let images = answer.map_err(|elapsed| peer.silence(elapsed))??.images;
+        let images = peer.within(PATIENCE, ask!(peer, list, request)).await?.images;
         images.into_iter().map(|image| Ok(Located { image: image.try_into()?, node: peer.name() })).collect()
     }
 
-    /// Makes sure that no node has a pool whose id is not known yet.
-    async fn meet_all(&self) -> Result<()> {
+    /// Every pool that may hold a volume. Without notes to go by, every node has to have named its own.
+    async fn all_pools(&self) -> Result<BTreeSet<PoolId>> {
+        if let Some(kubernetes) = &self.kubernetes {
+            return Ok(kubernetes.pool_notes().await?.into_keys().collect());
+        }
         for peer in self.members.all() {
-            if peer.report().is_none_or(|report| report.pools.iter().any(|pool| pool.id.is_none())) {
-                let report = self.describe(&peer, None).await?;
-                if let Some(message) = report.pools.iter().find_map(|pool| pool.problem.clone()) {
-                    return Err(super::Error::Refused { code: tonic::Code::Unavailable, message });
-                }
+            if !peer.is_fully_known()
+                && let Some(message) =
+                    self.describe(&peer, None).await?.pools.iter().find_map(|pool| pool.problem.clone())
+            {
+                return Err(super::Error::Refused { code: tonic::Code::Unavailable, message });
             }
         }
-        Ok(())
+        Ok(self.members.pools().into_iter().collect())
     }
 }

@@ -1,26 +1,38 @@
 //! Which node holds which pool, and the peer API by which the controller reaches it.
 
+mod ballots;
+pub mod certificates;
 mod codes;
+mod decisions;
 mod error;
+mod kubernetes;
 mod listing;
+mod log_layer;
 mod members;
+mod network;
 mod operations;
 mod peer;
 mod placement;
+mod roster;
 mod service;
+mod tls;
 mod topology;
 mod wire;
 
 use std::sync::Arc;
 
 pub use error::{Error, Result};
+pub use kubernetes::{Kubernetes, manifests};
 pub use listing::Page;
+pub use log_layer::LogLayer;
 use members::Members;
+pub use network::{DEFAULT_PEER_PORT, serve_peers};
 use peer::Peer;
 pub use placement::{Capacity, Locality};
+pub use tls::{Role, Tls};
 pub use topology::{TOPOLOGY_KEY, topology_value};
 
-use crate::volume::{Node, Summary};
+use crate::volume::Summary;
 
 pub mod proto {
     tonic::include_proto!("bowline.peer.v1");
@@ -29,6 +41,7 @@ pub mod proto {
 /// The controller's view of all nodes.
 pub struct Cluster {
     members: Members,
+    kubernetes: Option<Arc<Kubernetes>>,
 }
 
 /// An image, and the node whose pool holds it.
@@ -36,14 +49,4 @@ pub struct Cluster {
 pub struct Located {
     pub image: Summary,
     pub node: String,
-}
-
-impl Cluster {
-    /// A cluster of one node, in this process.
-    pub async fn of_one(node: Arc<Node>) -> Result<Arc<Self>> {
-        let (cluster, peer) = (Self { members: Members::default() }, Arc::new(Peer::in_process(node)));
-        cluster.members.add(&peer);
-        cluster.describe(&peer, None).await?;
-        Ok(Arc::new(cluster))
-    }
 }

@@ -4,7 +4,7 @@ use tonic::Code;
 
 use super::peer::ask;
 use super::{Cluster, Error, Located, Result, proto};
-use crate::pool::ImageId;
+use crate::pool::{ImageId, PoolId};
 use crate::volume::{self, Access, Parameters, SizeRange};
 
 impl Cluster {
@@ -15,8 +15,38 @@ impl Cluster {
     }
 
     pub async fn delete(&self, id: ImageId) -> Result<()> {
-        let peer = self.locate(id.pool).await?;
-        ask!(peer, delete, proto::ImageRequest { id: id.to_string() }).await.map(drop)
+        let attempt = || async {
+            let peer = self.locate(id.pool).await?;
+            ask!(peer, delete, proto::ImageRequest { id: id.to_string() }).await.map(drop)
+        };
+        let mut deleted = attempt().await;
+        if deleted.as_ref().is_err_and(|error| error.is(Code::FailedPrecondition))
+            && self.drop_forgotten_holder(id).await?
+        {
+            deleted = attempt().await;
+        }
+        self.unless_gone(id.pool, deleted).await?;
+        self.withdraw(id.key, id.pool).await;
+        Ok(())
+    }
+
+    /// A volume that was detached while its Node was deleted still has its holder when the disk returns.
+    /// This detaches it for real, which a volume in use refuses. Gives whether it did.
+    async fn drop_forgotten_holder(&self, id: ImageId) -> Result<bool> {
+        let Some(kubernetes) = &self.kubernetes else { return Ok(false) };
+        let Some(holder) = self.get(id).await?.image.holders.pop() else { return Ok(false) };
+        if kubernetes.wants_attached(id, &holder).await? {
+            return Ok(false);
+        }
+        self.detach(id, Some(&holder)).await.map(|()| true)
+    }
+
+    /// On a pool that is gone for good there is nothing to do, and `outcome` becomes the default.
+    pub(super) async fn unless_gone<T: Default>(&self, pool: PoolId, outcome: Result<T>) -> Result<T> {
+        match outcome {
+            Err(error) if error.is(Code::Unavailable) && self.is_gone(pool).await.unwrap_or(false) => Ok(T::default()),
+            outcome => outcome,
+        }
     }
 
     /// Gives the device's path on `node`.
@@ -32,10 +62,8 @@ impl Cluster {
 
     async fn why_not_on(&self, id: ImageId, node: &str) -> Result<Error> {
         let Located { image, node: home } = self.get(id).await?;
-        if let Err(error) = self.find_node(node).await
-            && error.is(Code::NotFound)
-        {
-            return Ok(error);
+        if !self.may_have_node(node).await {
+            return Ok(Error::NoSuchNode(node.into()));
         }
         Ok(match image.holders.into_iter().find(|holder| *holder == home) {
             Some(holder) => volume::Error::AttachedTo(holder).into(),
@@ -44,8 +72,12 @@ impl Cluster {
     }
 
     pub async fn detach(&self, id: ImageId, node: Option<&str>) -> Result<()> {
-        let peer = self.locate(id.pool).await?;
-        ask!(peer, detach, proto::DetachRequest { id: id.to_string(), node: node.map(Into::into) }).await.map(drop)
+        let request = proto::DetachRequest { id: id.to_string(), node: node.map(Into::into) };
+        let detached = async {
+            let peer = self.locate(id.pool).await?;
+            ask!(peer, detach, request).await.map(drop)
+        };
+        self.unless_gone(id.pool, detached.await).await
     }
 
     pub async fn expand(&self, id: ImageId, size: SizeRange) -> Result<u64> {

@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 use tonic::body::Body;
 use tonic::{Response, Status};
 use tower::util::BoxCloneSyncService;
@@ -22,6 +24,11 @@ pub type Client = PeerClient<Transport>;
 
 pub struct Peer {
     pub address: String,
+    /// The node that Kubernetes says is there.
+    pub expected: Option<String>,
+    pub fell_silent: Arc<Notify>,
+    /// The pools that have been noted in Kubernetes as this plugin's.
+    pub noted: tokio::sync::Mutex<Vec<PoolId>>,
     client: Client,
     report: Mutex<Option<Arc<Report>>>,
     silent: AtomicBool,
@@ -45,30 +52,48 @@ impl Report {
 
 impl Peer {
     pub fn in_process(node: Arc<Node>) -> Self {
-        Self::new("in this process".into(), PeerServer::new(PeerService { node }))
+        Self::new("in this process".into(), None, PeerServer::new(PeerService::in_process(node)))
     }
 
-    fn new<S>(address: String, service: S) -> Self
+    pub fn new<S>(address: String, expected: Option<String>, service: S) -> Self
     where
         S: tower::Service<http::Request<Body>, Response = http::Response<Body>> + Clone + Send + Sync + 'static,
         S::Future: Send,
         S::Error: Into<BoxError>,
     {
         let transport = Transport::new(service.map_err(|error| Status::from_error(error.into())));
-        Self { address, client: Client::new(transport), report: Mutex::default(), silent: false.into() }
+        let (fell_silent, noted) = Default::default();
+        Self {
+            address,
+            expected,
+            fell_silent,
+            noted,
+            client: Client::new(transport),
+            report: Mutex::default(),
+            silent: false.into(),
+        }
     }
 
     pub fn report(&self) -> Option<Arc<Report>> {
         self.report.lock().clone()
     }
 
+    /// Whether the node has told the id of every pool it has.
+    pub fn is_fully_known(&self) -> bool {
+        self.report().is_some_and(|report| report.pools.iter().all(|pool| pool.id.is_some()))
+    }
+
     pub fn remember(&self, report: Arc<Report>) {
         *self.report.lock() = Some(report);
     }
 
-    /// The node's id, or its address until it has told its id.
+    pub fn node(&self) -> Option<String> {
+        self.expected.clone().or_else(|| Some(self.report()?.node.clone()))
+    }
+
+    /// The node's id, or its address until that is known.
     pub fn name(&self) -> String {
-        self.report().map_or_else(|| self.address.clone(), |report| report.node.clone())
+        self.node().unwrap_or_else(|| self.address.clone())
     }
 
     /// Whether the last call went unanswered.
@@ -77,7 +102,9 @@ impl Peer {
     }
 
     pub fn silence(&self, cause: impl ToString) -> Error {
-        self.silent.store(true, Ordering::Relaxed);
+        if !self.silent.swap(true, Ordering::Relaxed) {
+            self.fell_silent.notify_one();
+        }
         Error::Silent { node: self.name(), cause: cause.to_string() }
     }
 
@@ -86,8 +113,17 @@ impl Peer {
         F: Future<Output = Result<Response<T>, Status>>,
     {
         let outcome = call(self.client.clone()).await;
-        self.silent.store(false, Ordering::Relaxed);
+        if outcome.as_ref().err().is_none_or(|status| status.metadata().contains_key(ANSWERED)) {
+            self.silent.store(false, Ordering::Relaxed);
+        }
         outcome.map(Response::into_inner).map_err(|status| self.error_of(&status))
+    }
+
+    /// Takes a call that lasts longer than `patience` for silence.
+    pub async fn within<T>(&self, patience: Duration, call: impl Future<Output = Result<T>>) -> Result<T> {
+        tokio::time::timeout(patience, call)
+            .await
+            .map_err(|_| self.silence(format_args!("no answer in {patience:?}")))?
     }
 
     pub fn error_of(&self, status: &Status) -> Error {

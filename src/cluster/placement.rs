@@ -8,8 +8,8 @@ use super::members::gather;
 use super::peer::ask;
 use super::{Cluster, Error, Located, Peer, Result, proto, topology_value};
 use crate::choice::choose;
-use crate::pool::{PoolId, Room};
-use crate::volume::{Parameters, VolumeSpec};
+use crate::pool::{ImageId, Key, Kind, PoolId, Room};
+use crate::volume::{self, Parameters, VolumeSpec};
 
 /// Where a volume may go, as values of the topology key.
 #[derive(Clone, Debug, Default)]
@@ -42,12 +42,55 @@ type Offer = Result<Option<(PoolId, Room)>>;
 impl Cluster {
     pub async fn create(&self, spec: &VolumeSpec, locality: &Locality) -> Result<Located> {
         let (size, _) = spec.plan()?;
-        let pool = self.choose_pool(&spec.parameters, size, locality).await?;
-        self.create_in(pool, spec).await
+        let earlier = self.earlier_pool(spec, locality).await?;
+        let proposal = match earlier {
+            Some(pool) => pool,
+            None => self.choose_pool(&spec.parameters, size, locality).await?,
+        };
+        if self.decide(&spec.name, proposal, locality).await? != proposal {
+            return Err(volume::Error::Busy(format!("{:?}", spec.name)).into());
+        }
+        let created = self.create_in(proposal, spec).await;
+        let left_nothing = [Code::ResourceExhausted, Code::OutOfRange, Code::InvalidArgument];
+        match &created {
+            Err(error) if left_nothing.iter().any(|code| error.is(*code)) => {
+                self.withdraw(Key::of(&spec.name), proposal).await
+            }
+            // The call that wrote the note may have failed in the meantime, and withdrawn it.
+            Ok(_) if earlier.is_some() => drop(self.decide(&spec.name, proposal, locality).await?),
+            _ => {}
+        }
+        created
+    }
+
+    /// The pool that has this name's volume, or may have. A choice that came to nothing is withdrawn.
+    async fn earlier_pool(&self, spec: &VolumeSpec, locality: &Locality) -> Result<Option<PoolId>> {
+        let Some(pool) = self.recall(&spec.name, locality).await? else { return Ok(None) };
+        let id = ImageId { kind: Kind::Volume, pool, key: Key::of(&spec.name) };
+        let exists = match self.unless_gone(pool, self.get(id).await.map(Some)).await {
+            Ok(None) => {
+                self.withdraw(id.key, pool).await;
+                return Ok(None);
+            }
+            Err(error) if !error.is(Code::NotFound) => return Err(error),
+            found => found.is_ok(),
+        };
+        let peer = self.locate(pool).await?;
+        let is_named = peer.report().and_then(|report| report.pool(&spec.parameters.pool)?.id) == Some(pool);
+        if is_named && (locality.wants(&peer.name()) || exists && locality.allows(&peer.name())) {
+            return Ok(Some(pool));
+        }
+        if exists {
+            let difference = format!("another pool, on node {:?}", peer.name());
+            return Err(volume::Error::NameTaken { name: spec.name.clone(), difference }.into());
+        }
+        self.withdraw(id.key, pool).await;
+        Ok(None)
     }
 
     async fn create_in(&self, pool: PoolId, spec: &VolumeSpec) -> Result<Located> {
         let peer = self.locate(pool).await?;
+        self.note_pools(&peer).await?;
         let request = proto::CreateRequest {
             pool: pool.to_string(),
             name: spec.name.clone(),
@@ -61,7 +104,7 @@ impl Cluster {
     /// The nodes that `locality` wants. One that has not yet told its name may be among them.
     pub(super) fn candidates(&self, locality: &Locality) -> Vec<Arc<Peer>> {
         let (mut named, nameless): (Vec<_>, Vec<_>) =
-            self.members.all().into_iter().partition(|peer| peer.report().is_some());
+            self.members.all().into_iter().partition(|peer| peer.node().is_some());
         named.retain(|peer| locality.wants(&peer.name()));
         if locality.preferred.is_none() || named.is_empty() {
             named.extend(nameless);
@@ -73,6 +116,7 @@ impl Cluster {
         let candidates = self.candidates(locality);
         // With no choice to make, the node's own admission is the only check needed.
         if let [only] = &candidates[..]
+            && !only.is_silent()
             && let Some(pool) = only.report().and_then(|report| report.pool(&parameters.pool)?.id)
         {
             return Ok(pool);
@@ -103,11 +147,12 @@ impl Cluster {
 
     /// A name that no node has is a typing error. One that others have calls for another node.
     fn no_candidate(&self, pool: &str) -> Error {
-        let reports: Vec<_> = self.members.all().iter().filter_map(|peer| peer.report()).collect();
+        let peers = self.members.all();
+        let reports: Vec<_> = peers.iter().filter_map(|peer| peer.report()).collect();
         let names: std::collections::BTreeMap<_, _> =
             reports.iter().flat_map(|report| &report.pools).map(|pool| (pool.name.as_str(), ())).collect();
         match choose("pool", pool, &Vec::from_iter(names)) {
-            Err(unknown) if !reports.is_empty() => unknown.into(),
+            Err(unknown) if !reports.is_empty() && reports.len() == peers.len() => unknown.into(),
             _ => Error::NoCandidate(pool.into()),
         }
     }

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use tonic::{Request, Response, Status};
 
+use super::ballots::Ballots;
 use super::proto::{self, peer_server};
 use super::wire::{self, parse, parse_optional};
-use super::{Error, Result};
+use super::{Error, Result, Role};
 use crate::pool::Kind;
 use crate::volume::{Node, Parameters, VolumeSpec};
 
@@ -14,13 +15,29 @@ use crate::volume::{Node, Parameters, VolumeSpec};
 pub const ANSWERED: &str = "bowline-answered";
 
 pub struct PeerService {
-    pub node: Arc<Node>,
+    node: Arc<Node>,
+    ballots: Ballots,
+    /// The caller is this very process, and has no certificate to show.
+    is_in_process: bool,
 }
 
 type Reply<T> = Result<Response<T>, Status>;
 
 impl PeerService {
+    pub fn in_process(node: Arc<Node>) -> Self {
+        Self { node, ballots: Ballots::default(), is_in_process: true }
+    }
+
+    pub fn for_network(node: Arc<Node>) -> Self {
+        Self { is_in_process: false, ..Self::in_process(node) }
+    }
+
+    /// Does `work` for the controller, and for nobody else.
     async fn answer<Q, A>(&self, request: Request<Q>, work: impl AsyncFnOnce(Q) -> Result<A>) -> Reply<A> {
+        let is_controller = |chain: Arc<Vec<_>>| chain.first().is_some_and(|own| Role::Controller.is_named_by(own));
+        if !self.is_in_process && !request.peer_certs().is_some_and(is_controller) {
+            return Err(Error::NotTheController.into());
+        }
         work(request.into_inner()).await.map(Response::new).map_err(|error| {
             let mut status = Status::from(error);
             status.metadata_mut().insert(ANSWERED, 1.into());
@@ -35,6 +52,19 @@ impl peer_server::Peer for PeerService {
         self.answer(request, async |request| {
             let pools = self.node.pools(request.measure.as_deref()).await;
             Ok(proto::NodeReport { node: self.node.id().into(), pools: pools.into_iter().map(Into::into).collect() })
+        })
+        .await
+    }
+
+    async fn place(&self, request: Request<proto::Ballot>) -> Reply<proto::Vote> {
+        self.answer(request, async |ballot| {
+            let (key, mut proposal) = (parse(&ballot.key)?, parse_optional(ballot.pool)?);
+            if let Some(pool) = proposal.take_if(|_| ballot.withdraw) {
+                self.ballots.withdraw(key, pool);
+            }
+            let held = self.node.pool_with(Kind::Volume, key).map(|(pool, _)| pool);
+            let pool = held.or_else(|| self.ballots.vote(key, proposal));
+            Ok(proto::Vote { pool: pool.map(|pool| pool.to_string()), is_held: held.is_some() })
         })
         .await
     }

@@ -2,14 +2,12 @@
 
 mod controller;
 mod identity;
-mod log_layer;
 mod node;
 mod parse;
 mod render;
 mod server;
 
 pub use controller::ControllerService;
-pub use log_layer::LogLayer;
 pub use node::NodeService;
 pub use server::{Services, Socket, SocketError};
 

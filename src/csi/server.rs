@@ -13,7 +13,8 @@ use super::identity::IdentityService;
 use super::proto::controller_server::ControllerServer;
 use super::proto::identity_server::IdentityServer;
 use super::proto::node_server::NodeServer;
-use super::{ControllerService, LogLayer, NodeService};
+use super::{ControllerService, NodeService};
+use crate::cluster::LogLayer;
 use crate::os::if_exists;
 
 /// A larger request is refused by its length prefix, unread. This holds the topology of 5,000 nodes.

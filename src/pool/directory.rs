@@ -47,10 +47,14 @@ pub struct Directory {
 }
 
 impl Directory {
-    pub fn open(path: &Path) -> Result<Self> {
+    pub fn open_to_read(path: &Path) -> Result<Self> {
         let handle = File::open(path).doing(format_args!("open {path:?}"))?;
+        Ok(Self { handle, path: path.into(), unsynced: false.into(), readers: Default::default() })
+    }
+
+    pub fn open(path: &Path) -> Result<Self> {
+        let directory = Self::open_to_read(path)?;
         // The last owner may have been killed between a rename and its sync.
-        let directory = Self { handle, path: path.into(), unsynced: true.into(), readers: Default::default() };
         directory.sync()?;
         // New files inherit this. On btrfs it lets them be overwritten in place; others refuse it.
         if let Ok(flags) = rustix::fs::ioctl_getflags(&directory.handle)

@@ -12,6 +12,8 @@ pub enum Error {
     Os(#[from] OsError),
     #[error("{0:?} is not a directory")]
     NotADirectory(PathBuf),
+    #[error("{0:?} holds no pool; is its disk mounted?")]
+    NoPool(PathBuf),
     #[error("{0:?} is already in use as a pool, by another process or under another name")]
     Owned(PathBuf),
     #[error("{0:?} is not a mount point; mount the pool's disk there")]

@@ -88,7 +88,7 @@ fn lock(path: &Path) -> Result<File> {
     Ok(directory)
 }
 
-fn read_pool_file(pool: &Path) -> Result<Option<(PoolId, (u64, u64))>> {
+pub fn read_pool_file(pool: &Path) -> Result<Option<(PoolId, (u64, u64))>> {
     let path = pool.join(POOL_FILE);
     let read = |file: File| {
         let (metadata, mut text) = (file.metadata()?, Vec::new());

@@ -97,21 +97,7 @@ impl Pool {
 
     /// Gives `None` only if neither a record nor an image is there.
     pub fn record(&self, id: ImageId) -> Result<Option<Record>> {
-        Ok(self.stored_record(id)?.filter(|record| !record.deleted))
-    }
-
-    fn stored_record(&self, id: ImageId) -> Result<Option<Record>> {
-        let damaged = |cause| Error::DamagedRecord { path: self.directory.path_of(id, Part::Record), cause };
-        match self.directory.read_record(id)? {
-            Some(text) => Record::decode(id, &text).map(Some).map_err(|fault| fault.into_error(id, damaged)),
-            None if self.directory.has(id, Part::Image)? => match self.directory.read_record(id)? {
-                // The volume was made in between the two looks.
-                Some(_) => self.stored_record(id),
-                None if self.directory.has(id, Part::Image)? => Err(damaged("it is missing".into())),
-                None => Ok(None),
-            },
-            None => Ok(None),
-        }
+        Ok(stored_record(&self.directory, id)?.filter(|record| !record.deleted))
     }
 
     /// Replaces the record, durably and in one step. This needs no free space.
@@ -167,7 +153,7 @@ impl Pool {
 
     /// Deletes an image that nothing has locked.
     pub fn delete(&self, id: ImageId) -> Result<()> {
-        let Some(record) = self.stored_record(id)? else { return self.remove(id) };
+        let Some(record) = stored_record(&self.directory, id)? else { return self.remove(id) };
         let _lock = Image::open(&self.directory, id, Lock::Exclusive)?;
         if !record.deleted {
             self.commit(&Record { deleted: true, ..record })?;
@@ -223,4 +209,27 @@ impl Pool {
         let largest = self.abilities.largest_file;
         if size > largest { Err(Error::TooLarge { size, largest }) } else { Ok(()) }
     }
+}
+
+/// The records of a pool that another process may own. This changes nothing.
+pub fn read_records(path: &Path, kind: Kind) -> Result<Vec<Result<Record>>> {
+    identity::read_pool_file(path)?.ok_or_else(|| Error::NoPool(path.into()))?;
+    let directory = Directory::open_to_read(&path.join(identity::IMAGES))?;
+    let ids = directory.ids()?.into_iter().filter(|id| id.kind == kind);
+    Ok(ids
+        .filter_map(|id| stored_record(&directory, id).map(|found| found.filter(|record| !record.deleted)).transpose())
+        .collect())
+}
+
+fn stored_record(directory: &Directory, id: ImageId) -> Result<Option<Record>> {
+    let damaged = |cause| Error::DamagedRecord { path: directory.path_of(id, Part::Record), cause };
+    let mut text = directory.read_record(id)?;
+    if text.is_none() && directory.has(id, Part::Image)? {
+        // The image may have been made between the two looks, and may be deleted before a third.
+        text = directory.read_record(id)?;
+        if text.is_none() && directory.has(id, Part::Image)? {
+            return Err(damaged("it is missing".into()));
+        }
+    }
+    text.map(|text| Record::decode(id, &text).map_err(|fault| fault.into_error(id, damaged))).transpose()
 }

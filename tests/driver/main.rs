@@ -11,4 +11,5 @@ mod pools;
 mod publish;
 mod server;
 mod space;
+mod split;
 mod stage;

@@ -2,9 +2,11 @@
 #![allow(dead_code, reason = "each test program uses a part of the rig")]
 
 pub mod client;
+pub mod kubernetes;
 pub mod sandbox;
 pub mod sanity;
 pub mod server;
+pub mod split;
 pub mod volume;
 
 use std::io::Write;
@@ -140,11 +142,12 @@ pub fn tool(name: &str) -> PathBuf {
 #[track_caller]
 pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
     let started = Instant::now();
+    let limit = std::env::var("BOWLINE_TEST_PATIENCE").map_or(180, |seconds| seconds.parse().unwrap());
     loop {
         if let Some(value) = check() {
             return value;
         }
-        assert!(started.elapsed() < Duration::from_secs(180), "gave up waiting for {what}");
+        assert!(started.elapsed() < Duration::from_secs(limit), "gave up waiting for {what}");
         std::thread::sleep((started.elapsed() / 10).clamp(Duration::from_millis(2), Duration::from_millis(200)));
     }
 }
@@ -190,5 +193,14 @@ pub fn assert_clean(filesystem: &str, image: &Path) {
                 |line: &&str| line.contains("? no") && !line.contains("lost+found") && !line.contains("Optimize");
             assert!(report.contains("Pass 5") && !report.lines().any(|line| is_finding(&line)), "{report}");
         }
+    }
+}
+
+/// Prints the end of each log in `folder`, if the test is failing.
+pub fn print_logs_on_failure(folder: &Path) {
+    for name in names_in(folder).iter().filter(|name| std::thread::panicking() && name.ends_with(".log")) {
+        let log = std::fs::read_to_string(folder.join(name)).unwrap_or_default();
+        let lines: Vec<_> = log.lines().collect();
+        lines[lines.len().saturating_sub(10)..].iter().for_each(|line| eprintln!("{name}: {line}"));
     }
 }

@@ -107,7 +107,7 @@ impl Sandbox {
 }
 
 /// What is still busy goes by itself once the things on top of it have gone.
-fn tear_down(mounts: Vec<PathBuf>, devices: Vec<PathBuf>) {
+pub fn tear_down(mounts: Vec<PathBuf>, devices: Vec<PathBuf>) {
     for point in mounts.iter().filter(|point| point.is_dir()) {
         _ = cmd!("fsfreeze", "-u", point).output();
     }
@@ -121,6 +121,7 @@ fn tear_down(mounts: Vec<PathBuf>, devices: Vec<PathBuf>) {
 
 impl Drop for Sandbox {
     fn drop(&mut self) {
+        super::print_logs_on_failure(self.root());
         tear_down(self.mounts(), self.loops().into_iter().map(|(device, _)| device).collect());
     }
 }

@@ -110,9 +110,6 @@ impl Drop for Server {
     fn drop(&mut self) {
         if std::thread::panicking() {
             self.kill();
-            let log = self.log();
-            let last: Vec<_> = log.lines().rev().take(25).collect();
-            last.iter().rev().for_each(|line| eprintln!("{}: {line}", self.log.file_name().unwrap().display()));
         } else if self.child.is_some() {
             assert!(self.stop().success(), "the server did not stop cleanly");
         }

@@ -34,6 +34,8 @@ fn text(path: &Path) -> String {
 pub struct Claim {
     pub csi: Csi,
     pub request: CreateVolumeRequest,
+    /// The nodes' sockets, where they are not the controller's.
+    pub nodes: std::collections::HashMap<String, Csi>,
     kind: String,
     mode: Mode,
     kubelet: PathBuf,
@@ -44,7 +46,7 @@ impl Claim {
         let request =
             CreateVolumeRequest { name: name.into(), capacity_range: range(300 * MIB, 0), ..Default::default() };
         let (kind, mode) = (String::new(), Mode::SingleNodeMultiWriter);
-        Self { csi: csi.clone(), request, kind, mode, kubelet: sandbox.path("kubelet") }
+        Self { csi: csi.clone(), request, nodes: Default::default(), kind, mode, kubelet: sandbox.path("kubelet") }
     }
 
     pub fn kind(self, kind: &str) -> Self {
@@ -88,6 +90,7 @@ impl Claim {
         let (folder, node) = (self.kubelet.join(&made.volume_id), made.accessible_topology[0].segments.values().next());
         Ok(Volume {
             node_id: node.map_or(NODE, String::as_str).into(),
+            node: node.and_then(|node| self.nodes.get(node)).unwrap_or(&self.csi).clone(),
             id: made.volume_id,
             size: made.capacity_bytes.cast_unsigned(),
             kind: self.kind.clone(),
@@ -96,7 +99,6 @@ impl Claim {
             staging: folder.join("staging"),
             target: folder.join("target"),
             controller: self.csi.clone(),
-            node: self.csi.clone(),
         })
     }
 

@@ -54,7 +54,7 @@ where
 /// Calls that are polled for ever. Their successes would drown the rest, so they log at debug level.
 fn is_routine(method: &str) -> bool {
     method.ends_with("Capabilities") && !method.starts_with("Validate")
-        || matches!(method, "Probe" | "GetCapacity" | "NodeGetVolumeStats" | "Describe")
+        || matches!(method, "Probe" | "GetCapacity" | "NodeGetVolumeStats" | "Describe" | "Place")
 }
 
 /// Logs when it is dropped, so that a call whose caller gave up gets its line too.

@@ -1,0 +1,42 @@
+//! `bowline pvs`
+
+use std::io::Write;
+
+use clap::Args;
+use serde_json::json;
+
+use super::{NodeFlags, Outcome};
+use crate::cluster::manifests;
+use crate::pool::{self, Kind};
+
+#[derive(Args)]
+pub struct PvsFlags {
+    /// The volumes to print, by id or name [default: all]
+    volumes: Vec<String>,
+
+    /// The class that the claims name
+    #[arg(long, default_value = "bowline")]
+    storage_class: String,
+
+    #[command(flatten)]
+    node: NodeFlags,
+}
+
+/// Prints what can be read, and then fails if anything could not.
+pub fn run(flags: &PvsFlags) -> Outcome {
+    let (node, mut missing) = (flags.node.node_id()?, flags.volumes.clone());
+    let (mut items, mut problems) = (Vec::new(), Vec::new());
+    for settings in flags.node.pool_settings()? {
+        for record in pool::read_records(&settings.path, Kind::Volume).unwrap_or_else(|error| vec![Err(error)]) {
+            let Ok(record) = record.map_err(|error| problems.push(error.to_string())) else { continue };
+            let is_meant = |given: &String| [record.id.to_string(), record.name.clone()].contains(&given.trim().into());
+            if flags.volumes.is_empty() || flags.volumes.iter().any(is_meant) {
+                missing.retain(|given| !is_meant(given));
+                items.push(manifests::persistent_volume(&record, &node, &flags.storage_class));
+            }
+        }
+    }
+    writeln!(std::io::stdout(), "{:#}", json!({"apiVersion": "v1", "kind": "List", "items": items}))?;
+    problems.extend(missing.iter().map(|given| format!("no pool here has the volume {given:?}")));
+    if problems.is_empty() { Ok(()) } else { Err(problems.join("\n").into()) }
+}

@@ -1,0 +1,34 @@
+//! Where names were sent, as a node remembers it for controllers that have no Kubernetes to write in.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use crate::pool::{Key, PoolId};
+
+/// Far longer than a creation is retried. After that the volume, if it was made, speaks for itself.
+const KEPT_FOR: Duration = Duration::from_secs(3600);
+
+#[derive(Default)]
+pub struct Ballots(Mutex<HashMap<Key, (PoolId, Instant)>>);
+
+impl Ballots {
+    /// The first proposal for a name stands.
+    pub fn vote(&self, key: Key, proposal: Option<PoolId>) -> Option<PoolId> {
+        let mut decided = self.0.lock();
+        if decided.len() == decided.capacity() {
+            decided.retain(|_, (_, when)| when.elapsed() < KEPT_FOR);
+        }
+        let standing = decided.get(&key).filter(|(_, when)| when.elapsed() < KEPT_FOR).map(|(pool, _)| *pool);
+        decided.extend(proposal.filter(|_| standing.is_none()).map(|pool| (key, (pool, Instant::now()))));
+        standing.or(proposal)
+    }
+
+    pub fn withdraw(&self, key: Key, pool: PoolId) {
+        let mut decided = self.0.lock();
+        if decided.get(&key).is_some_and(|(standing, _)| *standing == pool) {
+            decided.remove(&key);
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! Keeps a name from getting two volumes. Before a pool is asked to make one, the choice is written
+//! where every controller will find it: in Kubernetes, or else with the nodes.
+
+use std::sync::Arc;
+
+use futures::stream::FuturesUnordered;
+
+use super::members::{GRACE, PATIENCE};
+use super::peer::ask;
+use super::wire::parse_optional;
+use super::{Cluster, Locality, Peer, Result, proto};
+use crate::pool::{Key, PoolId};
+
+impl Cluster {
+    /// The pool that an earlier call sent this name to.
+    pub(super) async fn recall(&self, name: &str, locality: &Locality) -> Result<Option<PoolId>> {
+        if let Some(kubernetes) = &self.kubernetes {
+            return kubernetes.recall(name).await;
+        }
+        // A silent node matters only if the same request could have gone there.
+        let candidates = self.candidates(locality);
+        let matters = |peer: &Arc<Peer>| candidates.iter().any(|candidate| Arc::ptr_eq(candidate, peer));
+        let mut answers = self.poll(&self.voters(), ballot(Key::of(name), None, false), matters).await;
+        answers.sort_by_key(|answer| answer.as_ref().map_or(2, |vote| u8::from(!vote.is_held)));
+        let standing = answers.iter().flatten().find_map(|vote| vote.pool.clone());
+        match answers.pop() {
+            Some(Err(silence)) if standing.is_none() => Err(silence),
+            _ => parse_optional(standing),
+        }
+    }
+
+    /// Writes the choice down, unless another was first. Gives the one that stands.
+    pub(super) async fn decide(&self, name: &str, proposal: PoolId, locality: &Locality) -> Result<PoolId> {
+        if let Some(kubernetes) = &self.kubernetes {
+            return kubernetes.decide(name, proposal).await;
+        }
+        // Every controller goes to the same node first, and then tells the rest.
+        let (key, mut voters) = (Key::of(name), self.voters());
+        voters.sort_by_key(|peer| (peer.is_silent() && !locality.wants(&peer.name()), peer.name()));
+        let mut standing = proposal;
+        for (index, first) in voters.iter().enumerate() {
+            let answer = self
+                .poll(&voters[index..=index], ballot(key, Some(proposal), false), |_| locality.wants(&first.name()))
+                .await;
+            if let Some(vote) = answer.into_iter().next() {
+                standing = parse_optional(vote?.pool)?.unwrap_or(proposal);
+                self.poll(&voters[index + 1..], ballot(key, Some(standing), false), |_| false).await;
+                break;
+            }
+        }
+        Ok(standing)
+    }
+
+    /// Frees the name, once `pool` is known not to have it. A note that stays behind does no harm.
+    pub(super) async fn withdraw(&self, key: Key, pool: PoolId) {
+        match &self.kubernetes {
+            Some(kubernetes) => {
+                if let Err(error) = kubernetes.withdraw(key, pool).await {
+                    tracing::warn!(%error, "a note of a placement stays for now");
+                }
+            }
+            None => drop(self.poll(&self.voters(), ballot(key, Some(pool), true), |_| false).await),
+        }
+    }
+
+    /// A lone node has nobody to disagree with.
+    fn voters(&self) -> Vec<Arc<Peer>> {
+        Some(self.members.all()).filter(|all| all.len() > 1).unwrap_or_default()
+    }
+
+    /// Waits for the nodes that matter. The others get a moment, and their silence is left out.
+    async fn poll(
+        &self,
+        peers: &[Arc<Peer>],
+        ballot: proto::Ballot,
+        matters: impl Fn(&Arc<Peer>) -> bool,
+    ) -> Vec<Result<proto::Vote>> {
+        let (ballot, mut votes) = (&ballot, FuturesUnordered::new());
+        for (peer, matters) in peers.iter().map(|peer| (peer, matters(peer))) {
+            if matters || !peer.is_silent() {
+                votes.push(async move {
+                    let vote =
+                        peer.within(if matters { PATIENCE } else { GRACE }, ask!(peer, place, ballot.clone())).await;
+                    (matters || vote.is_ok()).then_some(vote)
+                });
+            }
+        }
+        futures::StreamExt::collect::<Vec<_>>(&mut votes).await.into_iter().flatten().collect()
+    }
+}
+
+fn ballot(key: Key, pool: Option<PoolId>, withdraw: bool) -> proto::Ballot {
+    proto::Ballot { key: key.to_string(), pool: pool.map(|pool| pool.to_string()), withdraw }
+}

@@ -1,0 +1,38 @@
+//! Kubernetes objects for volumes that exist already.
+
+use serde_json::{Value, json};
+
+use super::is_object_name;
+use crate::DRIVER_NAME;
+use crate::cluster::{TOPOLOGY_KEY, topology_value};
+use crate::pool::{Content, Record};
+
+/// A PV that is kept for the claim that the volume was made for, and never deletes its data.
+/// It has the old PV's name, so the two cannot exist side by side.
+pub fn persistent_volume(record: &Record, node: &str, storage_class: &str) -> Value {
+    let name = if is_object_name(&record.name) { record.name.clone() } else { record.id.to_string() };
+    let filesystem = match record.content {
+        Content::Filesystem(found) if record.layout.filesystem.is_some() => Some(found),
+        Content::Blank | Content::Formatting => record.layout.filesystem,
+        Content::Filesystem(_) | Content::Raw => None,
+    };
+    let here = json!({"key": TOPOLOGY_KEY, "operator": "In", "values": [topology_value(node)]});
+    let mut spec = json!({
+        "capacity": {"storage": record.size.to_string()},
+        "accessModes": ["ReadWriteOnce"],
+        "volumeMode": if filesystem.is_some() { "Filesystem" } else { "Block" },
+        "persistentVolumeReclaimPolicy": "Retain",
+        "storageClassName": storage_class,
+        "csi": {"driver": DRIVER_NAME, "volumeHandle": record.id},
+        "nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": [here]}]}},
+    });
+    if let Some(filesystem) = filesystem {
+        spec["csi"]["fsType"] = json!(filesystem);
+    }
+    if let Some(claim) = &record.claim {
+        spec["claimRef"] = json!(claim);
+    }
+    // The annotation lets the provisioner delete it, should its policy be set to Delete.
+    let metadata = json!({"name": name, "annotations": {"pv.kubernetes.io/provisioned-by": DRIVER_NAME}});
+    json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": spec})
+}

@@ -1,0 +1,74 @@
+//! What the controller reads from Kubernetes, and the notes that it keeps there.
+
+mod discovery;
+pub mod manifests;
+mod placements;
+mod pools;
+mod secrets;
+
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::{ConfigMap, Node, PersistentVolume};
+use k8s_openapi::api::storage::v1::VolumeAttachment;
+use kube::{Api, Client};
+
+pub(super) use discovery::Plugin;
+pub(super) use pools::PoolNote;
+
+use super::{Error, Result};
+use crate::DRIVER_NAME;
+use crate::pool::ImageId;
+
+const PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct Kubernetes {
+    client: Client,
+    /// In the driver's own namespace.
+    notes: Api<ConfigMap>,
+    nodes: Api<Node>,
+    volumes: Api<PersistentVolume>,
+}
+
+impl Kubernetes {
+    /// Uses the pod's service account, or else the kubeconfig.
+    pub async fn connect() -> Result<Self> {
+        let client = Client::try_default().await?;
+        let (nodes, volumes) = (Api::all(client.clone()), Api::all(client.clone()));
+        Ok(Self { notes: Api::default_namespaced(client.clone()), nodes, volumes, client })
+    }
+
+    /// The uid of the Node of this name, read afresh. It changes if the Node is deleted and made again.
+    pub(super) async fn node_uid(&self, node: &str) -> Result<Option<String>> {
+        if !is_object_name(node) {
+            return Ok(None);
+        }
+        Ok(bounded(self.nodes.get_metadata_opt(node)).await?.and_then(|node| node.metadata.uid))
+    }
+
+    /// Whether Kubernetes has, or is making, an attachment of the volume to the node.
+    pub(super) async fn wants_attached(&self, id: ImageId, node: &str) -> Result<bool> {
+        let digest = ring::digest::digest(&ring::digest::SHA256, format!("{id}{DRIVER_NAME}{node}").as_bytes());
+        let name = digest.as_ref().iter().fold("csi-".to_owned(), |name, byte| format!("{name}{byte:02x}"));
+        Ok(bounded(Api::<VolumeAttachment>::all(self.client.clone()).get_metadata_opt(&name)).await?.is_some())
+    }
+}
+
+/// The client's own limit is made for watches, and is minutes long.
+async fn bounded<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
+    Ok(tokio::time::timeout(PATIENCE, request).await.map_err(|elapsed| kube::Error::Service(elapsed.into()))??)
+}
+
+impl From<kube::Error> for Error {
+    fn from(error: kube::Error) -> Self {
+        Self::Kubernetes(if let kube::Error::Api(status) = error { status.message } else { error.to_string() })
+    }
+}
+
+/// Whether an object could have this name. Other text must not become part of a URL.
+fn is_object_name(name: &str) -> bool {
+    let is_edge = |character: char| character.is_ascii_lowercase() || character.is_ascii_digit();
+    let is_label = |label: &str| {
+        label.starts_with(is_edge) && label.ends_with(is_edge) && label.chars().all(|c| is_edge(c) || c == '-')
+    };
+    name.len() <= 253 && name.split('.').all(is_label)
+}

@@ -1,0 +1,117 @@
+//! Forms the cluster, and keeps its picture of the nodes fresh.
+
+use std::collections::HashSet;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use futures::StreamExt;
+
+use super::kubernetes::{Kubernetes, Plugin, PoolNote};
+use super::members::{Members, gather};
+use super::{Cluster, Peer, Result, Tls, network};
+use crate::pool::PoolId;
+use crate::volume::Node;
+
+const HEARTBEAT: Duration = Duration::from_secs(15);
+const FIRST_RETRY: Duration = Duration::from_millis(100);
+const SLOWEST_RETRY: Duration = Duration::from_secs(2);
+
+impl Cluster {
+    /// A cluster of one node, in this process.
+    pub async fn of_one(node: Arc<Node>) -> Result<Arc<Self>> {
+        let (cluster, peer) =
+            (Self { members: Members::default(), kubernetes: None }, Arc::new(Peer::in_process(node)));
+        cluster.members.add(&peer);
+        cluster.describe(&peer, None).await?;
+        Ok(Arc::new(cluster))
+    }
+
+    /// A cluster of the nodes at these addresses, whether or not they answer yet.
+    pub async fn of_peers(addresses: &[String], tls: &Arc<Tls>) -> Arc<Self> {
+        let cluster = Arc::new(Self { members: Members::default(), kubernetes: None });
+        for address in HashSet::<&String>::from_iter(addresses) {
+            cluster.admit(Peer::new(address.clone(), None, network::channel(address, tls)));
+        }
+        let peers = cluster.members.all();
+        gather(peers.iter().map(|peer| cluster.describe(peer, None)).collect(), |_| true).await;
+        cluster
+    }
+
+    /// A cluster of the node plugins in this namespace. Waits until Kubernetes has listed them.
+    pub async fn in_kubernetes(kubernetes: Kubernetes, tls: Arc<Tls>) -> Arc<Self> {
+        let (mut changes, kubernetes) = (Box::pin(kubernetes.plugins()), Arc::new(kubernetes));
+        let cluster = Arc::new(Self { members: Members::default(), kubernetes: Some(Arc::clone(&kubernetes)) });
+        cluster.follow(changes.next().await.unwrap_or_default(), &tls);
+        let follower = Arc::clone(&cluster);
+        tokio::spawn(changes.for_each(move |plugins| {
+            follower.follow(plugins, &tls);
+            std::future::ready(())
+        }));
+        tokio::spawn(async move { kubernetes.sweep_placements().await });
+        cluster
+    }
+
+    fn follow(self: &Arc<Self>, plugins: Vec<Plugin>, tls: &Arc<Tls>) {
+        let label = |plugin: &Plugin| format!("{} (pod {})", plugin.address, plugin.pod);
+        let known = self.members.keep_only(&plugins.iter().map(label).collect());
+        for plugin in plugins.iter().filter(|plugin| !known.contains(&label(plugin))) {
+            let channel = network::channel(&plugin.address.to_string(), tls);
+            self.admit(Peer::new(label(plugin), Some(plugin.node.clone()), channel));
+        }
+    }
+
+    fn admit(self: &Arc<Self>, peer: Peer) {
+        let peer = Arc::new(peer);
+        self.members.add(&peer);
+        tokio::spawn(Arc::clone(self).listen_to(Arc::downgrade(&peer)));
+    }
+
+    /// Asks a node about its pools now and then, and more often while it is silent, until it is dropped.
+    async fn listen_to(self: Arc<Self>, peer: Weak<Peer>) {
+        let (mut retry, mut was_answering) = (FIRST_RETRY, None);
+        while let Some(peer) = peer.upgrade() {
+            let outcome = async { self.describe(&peer, None).await.and(self.note_pools(&peer).await) }.await;
+            match &outcome {
+                _ if was_answering.replace(outcome.is_ok()) == Some(outcome.is_ok()) => {}
+                Ok(()) => tracing::info!(node = peer.name(), address = peer.address, "node answers"),
+                Err(error) => tracing::warn!(%error, address = peer.address, "node out of reach"),
+            }
+            let fell_silent = Arc::clone(&peer.fell_silent);
+            drop(peer);
+            if outcome.is_ok() {
+                retry = FIRST_RETRY;
+                _ = tokio::time::timeout(HEARTBEAT, fell_silent.notified()).await;
+            }
+            tokio::time::sleep(retry).await;
+            retry = SLOWEST_RETRY.min(retry * 2);
+        }
+    }
+
+    /// Writes down where a node's pools are, once for each plugin and pool.
+    pub(super) async fn note_pools(&self, peer: &Peer) -> Result<()> {
+        let (Some(kubernetes), Some(report)) = (&self.kubernetes, peer.report()) else { return Ok(()) };
+        let mut noted = peer.noted.lock().await;
+        for (id, name) in report.pools.iter().filter_map(|pool| Some((pool.id?, pool.name.clone()))) {
+            if !noted.contains(&id) {
+                let node_uid = kubernetes.node_uid(&report.node).await?.unwrap_or_default();
+                kubernetes.note_pool(id, &PoolNote::Seen { name, node: report.node.clone(), node_uid }).await?;
+                noted.push(id);
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the wait for a pool that is out of reach is over: its Node was deleted, or it is retired.
+    pub(super) async fn is_gone(&self, pool: PoolId) -> Result<bool> {
+        let Some(kubernetes) = &self.kubernetes else { return Ok(false) };
+        let (node, noted_uid) = match kubernetes.pool_notes().await?.remove(&pool) {
+            Some(PoolNote::Seen { node, node_uid, .. }) => (node, node_uid),
+            note => return Ok(note.is_some()),
+        };
+        let Some(uid) = kubernetes.node_uid(&node).await? else { return Ok(true) };
+        // A new Node of the same name may have the old disk, so it has to show that it does not.
+        let Some(successor) = self.members.of_node(&node).filter(|_| uid != noted_uid) else { return Ok(false) };
+        let report = self.describe(&successor, None).await?;
+        Ok(report.pools.iter().all(|found| found.id.is_some_and(|id| id != pool)))
+    }
+}

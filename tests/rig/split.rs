@@ -1,0 +1,82 @@
+//! A controller and two nodes over TLS on loopback, with no Kubernetes.
+
+use std::path::Path;
+
+use super::server::bowline;
+use super::{Claim, GIB, Sandbox, Server, Volume, names_in, run};
+
+pub const NODES: [&str; 2] = ["node-a", "node-b"];
+
+pub struct Split {
+    pub controller: Server,
+    pub nodes: [Server; 2],
+    pub addresses: [String; 2],
+    pub sandbox: Sandbox,
+}
+
+impl Split {
+    /// node-a has 2 GiB of xfs, and node-b 3 GiB of ext4.
+    pub fn new() -> Self {
+        Self::on_disks([("xfs", 2 * GIB), ("ext4", 3 * GIB)], &[])
+    }
+
+    pub fn on_disks(disks: [(&str, u64); 2], node_flags: &[&str]) -> Self {
+        let sandbox = Sandbox::new();
+        NODES.iter().zip(disks).for_each(|(node, (filesystem, size))| drop(sandbox.disk(node, filesystem, size)));
+        Self::start(sandbox, node_flags)
+    }
+
+    /// Each node's pool is the folder of its name.
+    pub fn start(sandbox: Sandbox, node_flags: &[&str]) -> Self {
+        // With a loopback of its own, a test can use fixed ports.
+        nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNET).unwrap();
+        crate::sh!("ip", "link", "set", "lo", "up");
+        run(bowline().arg("certs").arg(sandbox.path("tls")));
+        let addresses = ["127.0.0.1:7001", "127.0.0.1:7002"].map(String::from);
+        let nodes = [0, 1].map(|index| {
+            let (node, address) = (NODES[index], &addresses[index]);
+            let pool = format!("--pool=default={}", sandbox.path(node).display());
+            let tls = format!("--tls-dir={}", sandbox.path("tls/node").display());
+            Server::start(
+                &sandbox,
+                node,
+                &[&["node", "--node-id", node, &pool, "--listen", address, &tls], node_flags].concat(),
+            )
+        });
+        let controller = Self::controller(&sandbox, "controller", &addresses, &sandbox.path("tls/controller"));
+        Self { controller, nodes, addresses, sandbox }
+    }
+
+    pub fn controller(sandbox: &Sandbox, name: &str, peers: &[String], tls: &Path) -> Server {
+        Server::start(sandbox, name, &["controller", "--peer", &peers.join(","), "--tls-dir", tls.to_str().unwrap()])
+    }
+
+    pub fn replica(&self, name: &str) -> Server {
+        Self::controller(&self.sandbox, name, &self.addresses, &self.sandbox.path("tls/controller"))
+    }
+
+    pub fn claim(&self, name: &str) -> Claim {
+        let mut claim = Claim::new(&self.controller.csi, &self.sandbox, name);
+        claim.nodes = NODES.iter().zip(&self.nodes).map(|(id, node)| (id.to_string(), node.csi.clone())).collect();
+        claim
+    }
+
+    pub fn image(&self, volume: &Volume) -> std::path::PathBuf {
+        self.sandbox.path(&volume.node_id).join(format!("images/{}.img", volume.id))
+    }
+
+    /// How many images each node has.
+    pub fn images(&self) -> [usize; 2] {
+        NODES.map(|node| self.files(node).iter().filter(|name| name.ends_with(".img")).count())
+    }
+
+    pub fn files(&self, node: &str) -> Vec<String> {
+        names_in(&self.sandbox.path(node).join("images"))
+    }
+
+    #[track_caller]
+    pub fn assert_nothing_left(&self) {
+        assert_eq!(NODES.map(|node| self.files(node)).concat(), [""; 0]);
+        self.sandbox.assert_no_volumes();
+    }
+}
