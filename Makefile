@@ -10,12 +10,12 @@ demo: root
 	BOWLINE_UNDER_TEST=target/release/bowline target/release/examples/demo
 
 test: root
-	$(SETUP) driver tests
+	$(SETUP) driver tests cluster
 	cargo test --locked --features failpoints
 	tests/tools/install-check.sh
 
 bench: root
-	$(SETUP) driver tests
+	$(SETUP) driver tests cluster
 	cargo bench --locked --bench bench -- $(ONLY)
 
 lint:
@@ -24,6 +24,8 @@ lint:
 	cargo clippy --locked --all-targets -- -D warnings
 	cargo clippy --locked --all-targets --features failpoints -- -D warnings
 	shellcheck .ci/run tests/tools/*.sh
+	helm lint --strict helm/bowline
+	actionlint
 
 root:
 	@[ "$$(id -u)" = 0 ] || { echo "This makes loop devices and mounts, so it needs root: run it with sudo." >&2; exit 1; }

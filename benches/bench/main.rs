@@ -4,11 +4,13 @@
 #[path = "../../tests/rig/mod.rs"]
 mod rig;
 
+mod kubernetes;
 mod lifecycle;
 
 use std::time::{Duration, Instant};
 
-const PARTS: &[(&str, fn())] = &[("lifecycle", lifecycle::run)];
+type Part = (&'static str, fn());
+const PARTS: &[Part] = &[("lifecycle", lifecycle::run), ("kubernetes", kubernetes::run)];
 
 fn main() {
     let only: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();

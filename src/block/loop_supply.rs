@@ -36,6 +36,9 @@ impl LoopSupply {
     /// Fails, naming the cause, on a machine that cannot make loop devices.
     pub fn new() -> Result<Arc<Self>> {
         let control = File::options().read(true).write(true).open("/dev/loop-control").map_err(Error::NoLoopSupport)?;
+        if rustix::fs::statvfs("/sys").doing("inspect /sys")?.f_flag.contains(rustix::fs::StatVfsMountFlags::RDONLY) {
+            return Err(Error::ReadOnlySys);
+        }
         let supply = Arc::new(Self { control, added: 0.into(), spares: Mutex::default(), chores: Mutex::default() });
         let abandoned = LoopNumber::all()?.into_iter().filter(|number| NUMBERS.contains(&number.0));
         let abandoned: Vec<_> = abandoned.filter(|number| number.backing_name().is_none()).collect();

@@ -85,6 +85,7 @@ fn of_block(error: &block::Error) -> Code {
         ToolFailed { .. } | Unmountable { .. } => Code::Internal,
         NoLoopSupport(_)
         | StaticDev(_)
+        | ReadOnlySys
         | DeviceInUse { .. }
         | MountInUse(_)
         | ToolMissing { .. }

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs what is missing for each purpose named: driver, lint or tests. Needs Debian or a relative.
+# Installs what is missing for each purpose named: driver, lint, tests or cluster. Needs Debian or a relative.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 tools=$PWD/target/tools
@@ -19,18 +19,34 @@ rust() {
   command -v cargo >/dev/null || curl --proto '=https' -sSf https://sh.rustup.rs | sh -s -- -y --no-modify-path
 }
 
-# Builds the programs that a folder's go.mod pins.
+# Builds the programs that a folder's go.mod pins, into a folder of target/tools.
 go_tools() {
   command -v go >/dev/null || packages golang-go
-  CGO_ENABLED=0 go -C "tests/tools/$1" build -o "$tools/bin/" tool ||
+  CGO_ENABLED=0 go -C "tests/tools/$1" build -ldflags=-s -o "$tools/$2/" tool ||
     { echo "Building $1 takes Go 1.21 or later, which fetches the version that it needs." >&2; exit 1; }
+}
+
+# Programs that Debian lacks. Takes a program to look for, and conda-forge's packages.
+conda_tools() {
+  [[ -e $tools/bin/$1 ]] && return
+  command -v micromamba >/dev/null || { echo "Install micromamba, which fetches ${*:2}." >&2; exit 1; }
+  micromamba create --quiet --yes --prefix "$tools/conda/$1" --override-channels --channel conda-forge "${@:2}"
+  mkdir -p "$tools/bin"
+  find "$tools/conda/$1/bin" \( -name 'kube*' -o -name helm -o -name actionlint \) -exec ln -sf -t "$tools/bin" {} +
 }
 
 for purpose; do
   case $purpose in
     driver) rust; packages xfsprogs e2fsprogs btrfs-progs util-linux mount ;;
-    lint) rust; packages shellcheck ;;
-    tests) packages attr git iproute2 procps; go_tools csi-sanity ;;
+    lint) rust; packages shellcheck; conda_tools helm kubernetes-helm actionlint ;;
+    tests) packages attr git iproute2 procps; go_tools csi-sanity bin ;;
+    cluster)
+      packages etcd-server containerd runc containernetworking-plugins iptables busybox-static buildah mmdebstrap
+      conda_tools helm kubernetes-helm actionlint
+      conda_tools kubelet kubernetes-{server,node,client}=1.34
+      go_tools sidecars sidecars
+      tests/tools/images.sh
+      ;;
     *) echo "unknown purpose: $purpose" >&2; exit 2 ;;
   esac
 done

@@ -23,8 +23,10 @@ impl Kubernetes {
         }
         for (name, bundle) in names.into_iter().zip(bundles) {
             let files: std::collections::BTreeMap<_, _> = bundle.into();
-            let secret =
-                json!({"apiVersion": "v1", "kind": "Secret", "type": "kubernetes.io/tls", "stringData": files});
+            let secret = json!({
+                "apiVersion": "v1", "kind": "Secret", "metadata": {"name": name},
+                "type": "kubernetes.io/tls", "stringData": files,
+            });
             bounded(secrets.patch_metadata(name, &PatchParams::apply("bowline").force(), &Patch::Apply(secret)))
                 .await?;
         }

@@ -55,7 +55,7 @@ impl Kubernetes {
             "registrar": image("node-driver-registrar"),
         });
         let mut helm = self.hub.tool("helm");
-        helm.args(["upgrade", "--install", "--wait", "--timeout=3m", "--namespace=bowline", "bowline"]).arg(chart());
+        helm.args(["upgrade", "--install", "--wait", "--timeout=2m", "--namespace=bowline", "bowline"]).arg(chart());
         helm.args(["--set=image.tag=test", &format!("--set-json=sidecars.images={images}")]);
         run(helm.args(settings.iter().map(|setting| format!("--set={setting}"))));
         eventually("each node's capacity", || {
@@ -136,7 +136,7 @@ impl Drop for Kubernetes {
             return;
         }
         let logs =
-            "logs --namespace=bowline --selector=app.kubernetes.io/name=bowline --all-containers --prefix --tail=12";
+            "logs --namespace=bowline --selector=app.kubernetes.io/name=bowline --all-containers --prefix --tail=4";
         for question in ["get nodes,pods,pvc,pv,volumeattachments -A -owide", "events -A --types=Warning", logs] {
             let output =
                 self.hub.tool("kubectl").arg("--request-timeout=5s").args(question.split(' ')).output().unwrap();

@@ -113,7 +113,7 @@ impl Node {
         );
         let kubelet = json!({
             "apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration",
-            "cgroupDriver": "cgroupfs", "failSwapOn": false, "resolvConf": "", "oomScoreAdj": 0,
+            "cgroupDriver": "cgroupfs", "failSwapOn": false, "resolvConf": "", "clusterDNS": ["10.96.0.10"], "oomScoreAdj": 0,
             "authentication": {"anonymous": {"enabled": true}, "webhook": {"enabled": false}},
             "authorization": {"mode": "AlwaysAllow"},
             "evictionHard": {"memory.available": "10Mi", "nodefs.available": "10Mi", "imagefs.available": "10Mi"},

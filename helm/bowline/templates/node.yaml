@@ -1,0 +1,116 @@
+{{- /* One DaemonSet for each node set, and one, with the empty name, for all other nodes. */}}
+{{- range $setName, $set := set (deepCopy .Values.nodeSets) "" (dict "pools" .Values.pools) }}
+{{- $kubelet := $set.kubeletDir | default $.Values.node.kubeletDir | clean }}
+{{- $pools := dict }}
+{{- $places := list }}
+{{- $reserves := list }}
+{{- $mustBeMounted := list }}
+{{- range $name, $pool := $set.pools }}
+  {{- if $pool }}
+    {{- $isOnRootDisk := eq (clean $pool.path) "/var/lib/bowline" }}
+    {{- $reserve := dig "reserve" (ternary "20%" "256Mi" $isOnRootDisk) $pool }}
+    {{- $_ := set $pools $name $pool.path }}
+    {{- $places = append $places (printf "%s=/pools/%s" $name $name) }}
+    {{- $reserves = append $reserves (printf "%s=%v" $name (ternary $reserve (int64 $reserve) (kindIs "string" $reserve))) }}
+    {{- if dig "mountPoint" (not $isOnRootDisk) $pool }}
+      {{- $mustBeMounted = append $mustBeMounted $name }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- if $pools }}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata: {{- include "bowline.metadata" (list $ (printf "bowline-node-%s" $setName | trimSuffix "-")) | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "bowline.selector" "node" | nindent 6 }}
+      bowline.csi/set: {{ $setName | quote }}
+  # Volumes keep working while their plugin is down, so several may restart at once.
+  updateStrategy:
+    rollingUpdate: {maxUnavailable: 10%}
+  template:
+    metadata:
+      labels:
+        {{- include "bowline.selector" "node" | nindent 8 }}
+        bowline.csi/set: {{ $setName | quote }}
+      annotations:
+        kubectl.kubernetes.io/default-container: bowline
+    spec:
+      automountServiceAccountToken: false
+      # So that a refused detach can name the process that is in the way.
+      hostPID: true
+      {{- include "bowline.scheduling" (list $ $.Values.node) | nindent 6 }}
+      {{- if $.Values.nodeSets }}
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - key: {{ $.Values.nodeSetLabel | quote }}
+                    operator: {{ empty $setName | ternary "NotIn" "In" }}
+                    values: {{ empty $setName | ternary (keys $.Values.nodeSets | sortAlpha) (list $setName) | toJson }}
+      {{- end }}
+      containers:
+        - name: bowline
+          {{- include "bowline.image" $ | nindent 10 }}
+          args: [node]
+          env:
+            - {name: BOWLINE_ENDPOINT, value: {{ printf "unix://%s/plugins/bowline.csi/csi.sock" $kubelet | quote }}}
+            - {name: BOWLINE_NODE_ID, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            - {name: BOWLINE_LISTEN, value: "$(POD_IP):{{ $.Values.node.peerPort }}"}
+            - {name: BOWLINE_POOL, value: {{ join "," $places | quote }}}
+            - {name: BOWLINE_RESERVE, value: {{ join "," $reserves | quote }}}
+            {{- with $mustBeMounted }}
+            - {name: BOWLINE_REQUIRE_MOUNT, value: {{ join "," . | quote }}}
+            {{- end }}
+            - {name: BOWLINE_MAX_VOLUMES, value: {{ $.Values.node.maxVolumes | quote }}}
+            - {name: BOWLINE_OVERCOMMIT, value: {{ $.Values.node.overcommit | quote }}}
+            {{- include "bowline.commonEnv" $ | nindent 12 }}
+          ports:
+            - {name: peer, containerPort: {{ $.Values.node.peerPort }}}
+          resources: {{ $.Values.node.resources | toJson }}
+          # A read-only root would make containerd mount /sys read-only too, and devices are set up there.
+          securityContext: {privileged: true}
+          # The default path would make a file in the host's /dev.
+          terminationMessagePath: /run/termination-log
+          terminationMessagePolicy: FallbackToLogsOnError
+          {{- include "bowline.probes" $ | nindent 10 }}
+          volumeMounts:
+            # Kubelet sends paths of the host, so this one is the same inside and out.
+            - {name: kubelet, mountPath: {{ $kubelet | quote }}, mountPropagation: Bidirectional}
+            - {name: dev, mountPath: /dev}
+            - {name: tls, mountPath: /tls, readOnly: true}
+            {{- range $name, $_ := $pools }}
+            - {name: pool-{{ $name }}, mountPath: /pools/{{ $name }}, mountPropagation: HostToContainer}
+            {{- end }}
+        - name: registrar
+          image: {{ $.Values.sidecars.images.registrar | quote }}
+          args:
+            - --csi-address=/csi/csi.sock
+            - {{ printf "--kubelet-registration-path=%s/plugins/bowline.csi/csi.sock" $kubelet | quote }}
+          resources: {{ $.Values.sidecars.resources | toJson }}
+          # SELinux keeps an ordinary container from a privileged one's socket.
+          securityContext:
+            runAsUser: 0
+            seLinuxOptions: {type: spc_t}
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: socket, mountPath: /csi}
+            - {name: registry, mountPath: /registration}
+      volumes:
+        - {name: kubelet, hostPath: {path: {{ $kubelet | quote }}, type: Directory}}
+        - {name: socket, hostPath: {path: {{ printf "%s/plugins/bowline.csi" $kubelet | quote }}, type: DirectoryOrCreate}}
+        - {name: registry, hostPath: {path: {{ printf "%s/plugins_registry" $kubelet | quote }}, type: Directory}}
+        - {name: dev, hostPath: {path: /dev, type: Directory}}
+        - name: tls
+          secret: {secretName: {{ $.Values.tls.nodeSecret | quote }}, defaultMode: 256}
+        {{- range $name, $path := $pools }}
+        - {name: pool-{{ $name }}, hostPath: {path: {{ $path | quote }}, type: DirectoryOrCreate}}
+        {{- end }}
+{{- end }}
+{{- end }}

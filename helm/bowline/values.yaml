@@ -1,0 +1,87 @@
+image:
+  repository: localhost/bowline
+  # The chart's appVersion if empty.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# The directories that hold volumes, by name. Each has:
+#   path        where it is on the node
+#   reserve     space that volumes leave free, as bytes or a percentage
+#   mountPoint  whether path must be the top of a mounted filesystem
+# /var/lib/bowline is taken to be on the root disk: it need not be a mount point, and 20% is reserved so
+# that volumes never cause disk-pressure evictions. Any other path must be one, and reserves 256Mi.
+pools:
+  default:
+    path: /var/lib/bowline
+
+# Nodes that have other pools, by the value of their nodeSetLabel. For example:
+#   nvme:
+#     pools:
+#       default: {path: /mnt/nvme}
+nodeSets: {}
+nodeSetLabel: bowline.csi/set
+
+attach:
+  # False skips Kubernetes' attach step, and so up to 10 s of each pod's start. Choose it at install:
+  # Kubernetes does not let it change on an existing CSIDriver.
+  enabled: true
+
+# Set a class to null to leave it out.
+storageClasses:
+  bowline:
+    default: false
+    reclaimPolicy: Delete
+    volumeBindingMode: WaitForFirstConsumer
+    parameters: {}
+    mountOptions: []
+
+tls:
+  # generated: a job makes the two Secrets if they are absent.
+  # certManager: cert-manager issues and renews them, from a CA of the chart's own.
+  # existing: you supply them, each with ca.crt, tls.crt and tls.key, as `bowline certs` writes them.
+  source: generated
+  controllerSecret: bowline-controller-tls
+  nodeSecret: bowline-node-tls
+
+networkPolicy:
+  enabled: true
+
+log:
+  format: text
+  level: info
+
+controller:
+  replicas: 1
+  priorityClassName: system-cluster-critical
+  nodeSelector: {}
+  tolerations: []
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
+
+node:
+  # Kubelet's --root-dir. k0s: /var/lib/k0s/kubelet. MicroK8s: /var/snap/microk8s/common/var/lib/kubelet.
+  kubeletDir: /var/lib/kubelet
+  peerPort: 7443
+  maxVolumes: 1024
+  overcommit: 10
+  priorityClassName: system-node-critical
+  nodeSelector: {}
+  tolerations:
+    - operator: Exists
+  # No memory limit: e2fsck on a large volume needs a great deal, and would be killed again at each retry.
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
+
+sidecars:
+  # Their own defaults, 5 calls a second and 10 workers, would set the pace of any burst.
+  apiQps: 200
+  apiBurst: 400
+  workers: 100
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
+  images:
+    provisioner: registry.k8s.io/sig-storage/csi-provisioner:v6.4.1
+    attacher: registry.k8s.io/sig-storage/csi-attacher:v4.13.1
+    resizer: registry.k8s.io/sig-storage/csi-resizer:v2.3.1
+    registrar: registry.k8s.io/sig-storage/csi-node-driver-registrar:v2.17.0

@@ -1,0 +1,57 @@
+//! What the chart renders, with no cluster.
+
+use crate::cmd;
+use crate::rig::kubernetes::chart;
+use crate::rig::tool;
+
+fn render(settings: &[&str]) -> Result<String, String> {
+    let output = cmd!(tool("helm"), "template", "bowline", chart())
+        .args(settings.iter().map(|one| format!("--set={one}")))
+        .output()
+        .unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+}
+
+#[test]
+fn two_renders_are_identical_and_hold_no_key() {
+    for (source, kind) in [("generated", Some("Job")), ("certManager", Some("Certificate")), ("existing", None)] {
+        let [first, second] = [(); 2].map(|()| render(&[&format!("tls.source={source}")]).unwrap());
+        assert_eq!(first, second);
+        let makers =
+            ["Job", "Certificate", "Secret"].into_iter().filter(|kind| first.contains(&format!("\nkind: {kind}\n")));
+        assert_eq!(makers.collect::<Vec<_>>(), Vec::from_iter(kind));
+    }
+}
+
+#[test]
+fn only_the_pool_on_the_root_disk_may_lack_a_mount_and_it_reserves_a_fifth() {
+    let settings = [
+        "pools.fast.path=/mnt/fast",
+        "pools.loose.path=/srv/a: b",
+        "pools.loose.mountPoint=false",
+        "pools.loose.reserve=2000000000",
+    ];
+    let rendered = render(&settings).unwrap();
+    assert!(rendered.contains(r#"BOWLINE_RESERVE, value: "default=20%,fast=256Mi,loose=2000000000""#));
+    assert!(rendered.contains(r#"BOWLINE_REQUIRE_MOUNT, value: "fast""#) && rendered.contains(r#"path: "/srv/a: b""#));
+    assert!(render(&["pools.default.path=/mnt/disk"]).unwrap().contains(r#"BOWLINE_REQUIRE_MOUNT, value: "default""#));
+}
+
+#[test]
+fn the_kubelet_folder_is_the_same_inside_and_out() {
+    let rendered = render(&["node.kubeletDir=/var/lib/k0s/kubelet/"]).unwrap();
+    assert!(!rendered.contains("/var/lib/kubelet"));
+    assert!(rendered.contains(r#"mountPath: "/var/lib/k0s/kubelet", mountPropagation: Bidirectional"#));
+    assert!(rendered.contains(r#"hostPath: {path: "/var/lib/k0s/kubelet", type: Directory}"#));
+}
+
+#[test]
+fn the_schema_refuses_mistakes() {
+    for (setting, words) in
+        [("atach.enabled=false", "atach"), ("pools.fast.path=relative", "path"), ("tls.source=none", "source")]
+    {
+        let error = render(&[setting]).unwrap_err();
+        assert!(error.contains("schema") && error.contains(words), "{error}");
+    }
+}

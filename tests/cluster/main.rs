@@ -1,0 +1,39 @@
+//! Bowline on real Kubernetes: two kubelets, the upstream sidecars, the chart and the image.
+
+#[path = "../rig/mod.rs"]
+mod rig;
+
+mod chart;
+mod failures;
+mod volumes;
+
+use rig::kubernetes::Kubernetes;
+
+/// A cluster takes a while to start and most of this machine, so one serves every scenario in turn.
+/// `BOWLINE_SCENARIO` picks those whose names contain it.
+#[test]
+fn on_a_cluster_of_two_nodes() {
+    let only = std::env::var("BOWLINE_SCENARIO").unwrap_or_default();
+    let mut cluster = Kubernetes::start("1s");
+    cluster.install(volumes::CLASSES);
+    macro_rules! scenarios {
+        ($($scenario:path),* $(,)?) => {$(
+            if stringify!($scenario).contains(&only) {
+                let started = std::time::Instant::now();
+                $scenario(&mut cluster);
+                cluster.clear();
+                println!("passed in {:.0?}: {}", started.elapsed(), stringify!($scenario));
+            }
+        )*};
+    }
+    scenarios!(
+        volumes::the_readmes_claim_gets_a_volume,
+        volumes::every_kind_works_on_both_nodes,
+        volumes::pods_get_what_their_specs_ask_for,
+        volumes::claims_grow_report_usage_and_go_where_there_is_room,
+        failures::a_writer_sees_no_error_while_everything_around_it_restarts,
+        failures::a_rebooted_node_gets_its_pods_and_data_back,
+        failures::a_deleted_node_frees_its_volumes_and_its_disk_can_return,
+        failures::uninstalling_keeps_the_data_and_attach_can_be_turned_off,
+    );
+}
