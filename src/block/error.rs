@@ -14,7 +14,7 @@ pub enum Error {
          on a kernel with the loop module (`modprobe loop`)"
     )]
     NoLoopSupport(std::io::Error),
-    #[error("/sys is read-only, so discard cannot be turned off; use a privileged container with a writable root")]
+    #[error("/sys is read-only, so discard cannot be turned off; mount the host's /sys into the container")]
     ReadOnlySys,
     #[error("{0} was added but did not appear; mount the host's /dev into the container")]
     StaticDev(LoopNumber),

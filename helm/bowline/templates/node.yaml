@@ -72,8 +72,7 @@ spec:
           ports:
             - {name: peer, containerPort: {{ $.Values.node.peerPort }}}
           resources: {{ $.Values.node.resources | toJson }}
-          # A read-only root would make containerd mount /sys read-only too, and devices are set up there.
-          securityContext: {privileged: true}
+          securityContext: {privileged: true, readOnlyRootFilesystem: true}
           # The default path would make a file in the host's /dev.
           terminationMessagePath: /run/termination-log
           terminationMessagePolicy: FallbackToLogsOnError
@@ -82,6 +81,8 @@ spec:
             # Kubelet sends paths of the host, so this one is the same inside and out.
             - {name: kubelet, mountPath: {{ $kubelet | quote }}, mountPropagation: Bidirectional}
             - {name: dev, mountPath: /dev}
+            # Some runtimes give even a privileged container a read-only /sys, and devices are set up there.
+            - {name: sys, mountPath: /sys}
             - {name: tls, mountPath: /tls, readOnly: true}
             {{- range $name, $_ := $pools }}
             - {name: pool-{{ $name }}, mountPath: /pools/{{ $name }}, mountPropagation: HostToContainer}
@@ -107,6 +108,7 @@ spec:
         - {name: socket, hostPath: {path: {{ printf "%s/plugins/bowline.csi" $kubelet | quote }}, type: DirectoryOrCreate}}
         - {name: registry, hostPath: {path: {{ printf "%s/plugins_registry" $kubelet | quote }}, type: Directory}}
         - {name: dev, hostPath: {path: /dev, type: Directory}}
+        - {name: sys, hostPath: {path: /sys, type: Directory}}
         - name: tls
           secret: {secretName: {{ $.Values.tls.nodeSecret | quote }}, defaultMode: 256}
         {{- range $name, $path := $pools }}
