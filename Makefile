@@ -15,7 +15,7 @@ test: root
 	tests/tools/install-check.sh
 
 bench: root
-	$(SETUP) driver tests cluster
+	$(SETUP) driver bench cluster
 	cargo bench --locked --bench bench -- $(ONLY)
 
 lint:

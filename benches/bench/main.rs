@@ -6,11 +6,18 @@ mod rig;
 
 mod kubernetes;
 mod lifecycle;
+mod snapshots;
 
 use std::time::{Duration, Instant};
 
 type Part = (&'static str, fn());
-const PARTS: &[Part] = &[("lifecycle", lifecycle::run), ("kubernetes", kubernetes::run)];
+const PARTS: &[Part] = &[
+    ("lifecycle", lifecycle::run),
+    ("reflink", snapshots::reflink),
+    ("copy", snapshots::copy),
+    ("transfer", snapshots::transfer),
+    ("kubernetes", kubernetes::run),
+];
 
 fn main() {
     let only: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();

@@ -36,6 +36,20 @@ storageClasses:
     parameters: {}
     mountOptions: []
 
+snapshots:
+  # auto: if the cluster has the snapshot CRDs when the chart is installed or upgraded.
+  enabled: auto
+  className: bowline
+  deletionPolicy: Delete
+  # How long a volume may stay frozen while it is copied.
+  maxFreeze: 10s
+  # Changed-block tracking for backup tools. It needs the SnapshotMetadataService CRD.
+  metadata:
+    enabled: false
+    # A certificate for bowline-snapshot-metadata.NAMESPACE.svc, and the PEM of its CA.
+    tlsSecret: bowline-snapshot-metadata-tls
+    caCert: ""
+
 tls:
   # generated: a job makes the two Secrets if they are absent.
   # certManager: cert-manager issues and renews them, from a CA of the chart's own.
@@ -65,6 +79,8 @@ node:
   peerPort: 7443
   maxVolumes: 1024
   overcommit: 10
+  # The most that a node sends to others in a second, such as 100Mi. 0 is no limit.
+  transferLimit: 0
   priorityClassName: system-node-critical
   nodeSelector: {}
   tolerations:
@@ -84,4 +100,6 @@ sidecars:
     provisioner: registry.k8s.io/sig-storage/csi-provisioner:v6.4.1
     attacher: registry.k8s.io/sig-storage/csi-attacher:v4.13.1
     resizer: registry.k8s.io/sig-storage/csi-resizer:v2.3.1
+    snapshotter: registry.k8s.io/sig-storage/csi-snapshotter:v8.7.1
+    snapshotMetadata: registry.k8s.io/sig-storage/csi-snapshot-metadata:v1.1.0
     registrar: registry.k8s.io/sig-storage/csi-node-driver-registrar:v2.17.0

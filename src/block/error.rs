@@ -36,6 +36,10 @@ pub enum Error {
     Unmountable { filesystem: Filesystem, device: LoopNumber, cause: String },
     #[error("the ext4 on {device} needs repair by hand, and was left as it is: {findings}")]
     NeedsRepair { device: LoopNumber, findings: String },
+    #[error(
+        "the source holds a btrfs that was copied with its log unreplayed; restore it as raw block, or copy it again"
+    )]
+    UnreplayedLog,
     #[error("the kernel refuses to grow this ext4 while it is mounted: {0}; it grows when it is next staged")]
     OnlineGrowthRefused(&'static str),
     #[error("the filesystem is mounted read-only, so it cannot grow; it grows when it is next staged writable")]

@@ -29,3 +29,35 @@ pub fn is_zero(bytes: &[u8]) -> bool {
     const ZEROS: [u8; 4096] = [0; 4096];
     bytes.chunks(ZEROS.len()).all(|chunk| chunk == &ZEROS[..chunk.len()])
 }
+
+/// A run of a file's blocks that lie together on disk.
+pub struct Extent {
+    pub range: Range<u64>,
+    /// Allocated, but reads as zeros.
+    pub is_unwritten: bool,
+    pub is_shared: bool,
+    /// Where it starts on disk, if it is shared and stored as it is.
+    pub shared_at: Option<u64>,
+}
+
+/// The file's extents, ascending. Writes that are still in the page cache may be missing.
+pub fn extents(file: &File) -> impl Iterator<Item = io::Result<Extent>> {
+    use fiemap::FiemapExtentFlags as Flags;
+    let opaque = Flags::UNKNOWN | Flags::DELALLOC | Flags::ENCODED | Flags::NOT_ALIGNED;
+    fiemap::Fiemap::new(file).map(move |extent| {
+        let (extent, has) = extent.map(|extent| (extent, move |flags| extent.fe_flags.intersects(flags)))?;
+        Ok(Extent {
+            range: extent.fe_logical..extent.fe_logical + extent.fe_length,
+            is_unwritten: has(Flags::UNWRITTEN),
+            is_shared: has(Flags::SHARED),
+            shared_at: (has(Flags::SHARED) && !has(opaque)).then_some(extent.fe_physical),
+        })
+    })
+}
+
+/// How many bytes lie in the extents that `counts` picks.
+pub fn total(file: &File, counts: impl Fn(&Extent) -> bool) -> io::Result<u64> {
+    extents(file)
+        .map(|extent| extent.map(|extent| if counts(&extent) { extent.range.end - extent.range.start } else { 0 }))
+        .sum()
+}

@@ -71,11 +71,11 @@ impl LoopNumber {
     }
 
     /// Gives `None` while the device is mounted, in any namespace, or built upon.
-    pub(super) fn open_exclusively(self) -> io::Result<Option<File>> {
-        patiently(|| match File::options().read(true).custom_flags(libc::O_EXCL).open(self.path()) {
+    fn open_exclusively(self) -> io::Result<Option<File>> {
+        match File::options().read(true).custom_flags(libc::O_EXCL).open(self.path()) {
             Err(error) if error.raw_os_error() == Some(libc::EBUSY) => Ok(None),
             opened => opened.map(Some),
-        })
+        }
     }
 
     /// Unbinds the device and confirms it. If anything still uses it, it stays as it was.
@@ -84,7 +84,7 @@ impl LoopNumber {
         let Some(name) = self.backing_name() else { return Ok(()) };
         let is_released = || self.backing_name().is_none_or(|now| now != name);
 
-        let file = match self.open_exclusively() {
+        let file = match patiently(|| self.open_exclusively()) {
             Err(_) if is_released() => return Ok(()),
             opened => opened.doing(format_args!("open {self}"))?.ok_or_else(in_use)?,
         };
@@ -164,7 +164,7 @@ impl LoopDevice {
     }
 
     pub fn is_mounted(&self) -> Result<bool> {
-        Ok(self.number.open_exclusively().doing(format_args!("open {}", self.number))?.is_none())
+        Ok(patiently(|| self.number.open_exclusively()).doing(format_args!("open {}", self.number))?.is_none())
     }
 
     /// The open device, to stack another on.

@@ -85,6 +85,21 @@ impl LoopSupply {
         Ok(device)
     }
 
+    /// Maps `backing` just for `work`. If the driver dies meanwhile, the kernel unbinds the device.
+    pub fn map_briefly(
+        self: &Arc<Self>,
+        backing: &File,
+        sector_size: u32,
+        work: impl FnOnce(&LoopDevice) -> Result<()>,
+    ) -> Result<()> {
+        let mapping = Mapping { sector_size, read_only: false, discard: true };
+        let device = self.bind_new(|number| bind(number, backing, mapping, DIRECT_IO | AUTOCLEAR))?;
+        let (outcome, number) = (work(&device), device.number);
+        drop(device);
+        self.remove_later(number);
+        outcome
+    }
+
     /// Unbinds a device, or says who still uses it. The caller must not have it open.
     pub fn release(self: &Arc<Self>, number: LoopNumber) -> Result<()> {
         let worth_keeping = number.forbids_discard();

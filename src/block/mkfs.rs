@@ -1,7 +1,6 @@
 //! Makes filesystems that Linux 5.14 can mount, whatever the installed mkfs would turn on by itself.
 
 use std::fs::File;
-use std::os::fd::AsRawFd;
 use std::sync::OnceLock;
 
 use super::tool::{self, Tool};
@@ -17,8 +16,7 @@ type Pinned<'a> = (&'a str, &'a str, (u32, u32));
 /// tables. It writes to the file and not through a device, where zeroing would mean writing.
 pub fn format(filesystem: Filesystem, image: &File, sector_size: u32, options: &MkfsOptions) -> Result<()> {
     let mut arguments = arguments(filesystem, version(filesystem)?, sector_size, options);
-    // This names the open file, whatever its path now means.
-    arguments.push(format!("/proc/{}/fd/{}", std::process::id(), image.as_raw_fd()));
+    arguments.push(tool::path_of(image));
     program(filesystem).run(&arguments.iter().map(String::as_str).collect::<Vec<_>>())
 }
 

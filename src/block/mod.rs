@@ -1,9 +1,13 @@
 //! The shared block layer: loop devices, filesystems and mounts. It knows nothing of pools or volumes.
 
+pub mod btrfs;
+pub mod copy;
+pub mod delta;
 mod error;
 pub mod ext4;
 pub mod extents;
 mod filesystem;
+pub mod freeze;
 mod grow;
 mod kernel_log;
 mod loop_device;

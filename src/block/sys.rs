@@ -44,6 +44,8 @@ mod raw {
     nix::ioctl_none_bad!(loop_set_capacity, lo::LOOP_SET_CAPACITY);
     nix::ioctl_write_ptr_bad!(set_read_only, ioctl::BLKROSET, libc::c_int);
     nix::ioctl_none_bad!(drop_cache, ioctl::BLKFLSBUF);
+    nix::ioctl_none_bad!(freeze, ioctl::FIFREEZE);
+    nix::ioctl_none_bad!(thaw, ioctl::FITHAW);
     nix::ioctl_read!(xfs_geometry, b'X', 100, XfsGeometry);
     nix::ioctl_write_ptr!(xfs_grow, b'X', 110, XfsGrowth);
     nix::ioctl_read_bad!(btrfs_info, ioctl::BTRFS_IOC_FS_INFO, btrfs_ioctl_fs_info_args);
@@ -109,6 +111,16 @@ pub fn set_read_only(device: &impl AsFd, read_only: bool) -> nix::Result<()> {
 pub fn drop_cache(device: &impl AsFd) -> nix::Result<()> {
     // SAFETY: no argument is passed.
     unsafe { raw::drop_cache(raw_fd(device)) }.map(drop)
+}
+
+pub fn freeze(root: &impl AsFd) -> nix::Result<()> {
+    // SAFETY: the kernel ignores this ioctl's argument.
+    unsafe { raw::freeze(raw_fd(root)) }.map(drop)
+}
+
+pub fn thaw(root: &impl AsFd) -> nix::Result<()> {
+    // SAFETY: the kernel ignores this ioctl's argument.
+    unsafe { raw::thaw(raw_fd(root)) }.map(drop)
 }
 
 pub fn xfs_geometry(root: &impl AsFd) -> nix::Result<XfsGeometry> {

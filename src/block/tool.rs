@@ -1,6 +1,7 @@
 //! Runs the few external programs that own an on-disk format.
 
 use std::fs::File;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::process::ExitStatus;
 
@@ -24,6 +25,7 @@ pub struct Tool {
 pub const MKFS_XFS: Tool = Tool { program: "mkfs.xfs", package: "xfsprogs", turns: &FORMATTERS };
 pub const MKFS_EXT4: Tool = Tool { program: "mkfs.ext4", package: "e2fsprogs", turns: &FORMATTERS };
 pub const MKFS_BTRFS: Tool = Tool { program: "mkfs.btrfs", package: "btrfs-progs", turns: &FORMATTERS };
+pub const BTRFSTUNE: Tool = Tool { program: "btrfstune", package: "btrfs-progs", turns: &FORMATTERS };
 pub const E2FSCK: Tool = Tool { program: "e2fsck", package: "e2fsprogs", turns: &CHECKERS };
 pub const RESIZE2FS: Tool = Tool { program: "resize2fs", package: "e2fsprogs", turns: &CHECKERS };
 
@@ -65,6 +67,11 @@ impl Tool {
         };
         output.summary.split_whitespace().find_map(parse).ok_or_else(|| self.failure(output))
     }
+}
+
+/// A path by which a child reaches this very file, whatever its name now means.
+pub fn path_of(file: &File) -> String {
+    format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd())
 }
 
 fn summarise(printed: &[u8]) -> String {

@@ -11,7 +11,7 @@ use super::logging::LogFlags;
 use crate::choice::choose;
 use crate::cluster::DEFAULT_PEER_PORT;
 use crate::pool::{self, Reserve};
-use crate::quantity::MIB;
+use crate::quantity::{Bytes, MIB};
 use crate::volume;
 
 const DEFAULT_ENDPOINT: &str = "unix:///run/bowline/csi.sock";
@@ -72,6 +72,10 @@ pub struct NodeFlags {
     #[arg(long, env = "BOWLINE_MAX_VOLUMES", default_value = "1024", value_name = "COUNT")]
     #[arg(value_parser = clap::value_parser!(u16).range(1..=7000))]
     max_volumes: u16,
+
+    /// The most that this node sends to others in a second, such as 100Mi; 0 is no limit
+    #[arg(long, env = "BOWLINE_TRANSFER_LIMIT", default_value = "0", value_name = "SIZE")]
+    transfer_limit: Bytes,
 }
 
 #[derive(Clone)]
@@ -79,8 +83,15 @@ struct PoolList(Vec<(String, PathBuf)>);
 
 impl NodeFlags {
     pub fn settings(&self, server: &ServerFlags) -> Outcome<volume::Settings> {
+        let transfer_limit = Some(self.transfer_limit.0).filter(|limit| *limit > 0);
         let (max_volumes, attach_on_stage) = (self.max_volumes.into(), !server.attach);
-        Ok(volume::Settings { node_id: self.node_id()?, pools: self.pool_settings()?, max_volumes, attach_on_stage })
+        Ok(volume::Settings {
+            node_id: self.node_id()?,
+            pools: self.pool_settings()?,
+            max_volumes,
+            attach_on_stage,
+            transfer_limit,
+        })
     }
 
     pub fn node_id(&self) -> Outcome<String> {

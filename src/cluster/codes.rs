@@ -24,10 +24,11 @@ pub(super) fn of_cluster(error: &Error) -> Code {
     match error {
         Volume(error) => of_volume(error),
         Refused { code, .. } => *code,
-        NotTheController => Code::PermissionDenied,
+        NotTheController | NoPermit => Code::PermissionDenied,
         Kubernetes(_) | Silent { .. } | WrongNode { .. } | PoolOutOfReach { .. } => Code::Unavailable,
         Garbled(_) => Code::Internal,
-        NoSuchNode(_) => Code::NotFound,
+        InGroup(_) | WrongMembers(_) => Code::InvalidArgument,
+        NoSuchNode(_) | NoSuchGroup(_) => Code::NotFound,
         Pinned { .. } => Code::FailedPrecondition,
         NoCandidate(_) | NoRoom { .. } => Code::ResourceExhausted,
     }
@@ -39,11 +40,12 @@ fn of_volume(error: &volume::Error) -> Code {
         Block(error) => of_block(error),
         Pool(error) => of_pool(error),
         Os(error) => of_os(error),
-        Unknown(_) | BadParameter { .. } => Code::InvalidArgument,
-        OverLimit { .. } | NotExpanded { .. } => Code::OutOfRange,
+        TooSlow { .. } | Overran(_) | BeingWritten(_) | CalledOff | Sealed => Code::FailedPrecondition,
+        Unknown(_) | BadParameter { .. } | UnfitSource(_) | UnrelatedSnapshots => Code::InvalidArgument,
+        OverLimit { .. } | NotExpanded { .. } | SmallerThanSource(_) | PastTheEnd { .. } => Code::OutOfRange,
         NotFound(_) | NotMountedAt(_) => Code::NotFound,
         Busy(_) => Code::Aborted,
-        PoolUnavailable { .. } | PoolAbsent { .. } => Code::Unavailable,
+        PoolUnavailable { .. } | PoolAbsent { .. } | TransferBroken { .. } => Code::Unavailable,
         NameTaken { .. } | AttachedDifferently(_) | Occupied(_) | MountedDifferently { .. } => Code::AlreadyExists,
         AttachLimit { .. } => Code::ResourceExhausted,
         WrongContent { .. }
@@ -91,6 +93,7 @@ fn of_block(error: &block::Error) -> Code {
         | ToolMissing { .. }
         | NeedsRepair { .. }
         | OnlineGrowthRefused(_)
+        | UnreplayedLog
         | ReadOnlyGrowth => Code::FailedPrecondition,
     }
 }

@@ -10,17 +10,21 @@ use super::peer::ask;
 use super::wire::parse_optional;
 use super::{Cluster, Locality, Peer, Result, proto};
 use crate::pool::{Key, PoolId};
+use crate::volume::VolumeSpec;
 
 impl Cluster {
     /// The pool that an earlier call sent this name to.
-    pub(super) async fn recall(&self, name: &str, locality: &Locality) -> Result<Option<PoolId>> {
+    pub(super) async fn recall(&self, spec: &VolumeSpec, locality: &Locality) -> Result<Option<PoolId>> {
+        let name = &spec.name;
         if let Some(kubernetes) = &self.kubernetes {
             return kubernetes.recall(name).await;
         }
         // A silent node matters only if the same request could have gone there.
         let candidates = self.candidates(locality);
         let matters = |peer: &Arc<Peer>| candidates.iter().any(|candidate| Arc::ptr_eq(candidate, peer));
-        let mut answers = self.poll(&self.voters(), ballot(Key::of(name), None, false), matters).await;
+        // Even a lone node is asked about a copy, whose source may be gone by now.
+        let voters = if spec.source.is_some() { self.members.all() } else { self.voters() };
+        let mut answers = self.poll(&voters, ballot(Key::of(name), None, false), matters).await;
         answers.sort_by_key(|answer| answer.as_ref().map_or(2, |vote| u8::from(!vote.is_held)));
         let standing = answers.iter().flatten().find_map(|vote| vote.pool.clone());
         match answers.pop() {

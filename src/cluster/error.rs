@@ -1,4 +1,4 @@
-use crate::pool::PoolId;
+use crate::pool::{GroupId, PoolId};
 use crate::quantity::Bytes;
 use crate::volume;
 
@@ -19,6 +19,14 @@ pub enum Error {
     Kubernetes(String),
     #[error("only the controller's certificate may ask this")]
     NotTheController,
+    #[error("the controller has given no leave to read this, or it was used or has run out")]
+    NoPermit,
+    #[error("the snapshot is part of {0}; delete the group")]
+    InGroup(GroupId),
+    #[error("snapshot_ids are not the members of {0}")]
+    WrongMembers(GroupId),
+    #[error("group snapshot {0} does not exist")]
+    NoSuchGroup(GroupId),
     #[error("this is node {found:?}, not {wanted:?}")]
     WrongNode { found: String, wanted: String },
     #[error("pool {pool} is on no node that answers; {}", .clue.as_deref().unwrap_or("start its node or mount its disk"))]

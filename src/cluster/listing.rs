@@ -7,7 +7,7 @@ use futures::{StreamExt, stream};
 
 use super::peer::ask;
 use super::{Cluster, Located, Result, proto};
-use crate::pool::{ImageId, PoolId};
+use crate::pool::{ImageId, Kind, PoolId};
 
 /// Keeps a page well under the 4 MiB that gRPC clients accept.
 const LARGEST_PAGE: usize = 10_000;
@@ -22,11 +22,23 @@ pub struct Page {
 
 impl Cluster {
     /// Fails while a pool on the page is out of reach: to leave its volumes out would be to call them detached.
-    pub async fn list(&self, after: Option<ImageId>, most: Option<usize>) -> Result<Page> {
+    /// With `source`, only its copies in its own pool are listed, which for snapshots is all of them.
+    pub async fn list(
+        &self,
+        kind: Kind,
+        source: Option<ImageId>,
+        after: Option<ImageId>,
+        most: Option<usize>,
+    ) -> Result<Page> {
         let most = most.map_or(LARGEST_PAGE, |most| most.min(LARGEST_PAGE));
-        let mut pools = self.all_pools().await?;
+        let mut pools = match source {
+            Some(source) => [source.pool].into(),
+            None => self.all_pools().await?,
+        };
         pools.retain(|pool| after.is_none_or(|after| *pool >= after.pool));
-        let list = |pool| async move { self.unless_gone(pool, self.list_pool(pool, after, most + 1).await).await };
+        let list = |pool| async move {
+            self.unless_gone(pool, self.list_pool(pool, kind, source, after, most + 1).await).await
+        };
         let mut parts = stream::iter(pools).map(list).buffered(POOLS_AT_ONCE);
         let mut entries = Vec::new();
         while let Some(part) = parts.next().await {
@@ -39,10 +51,19 @@ impl Cluster {
         Ok(Page { entries, next: None })
     }
 
-    async fn list_pool(&self, pool: PoolId, after: Option<ImageId>, most: usize) -> Result<Vec<Located>> {
+    async fn list_pool(
+        &self,
+        pool: PoolId,
+        kind: Kind,
+        source: Option<ImageId>,
+        after: Option<ImageId>,
+        most: usize,
+    ) -> Result<Vec<Located>> {
         let peer = self.locate(pool).await?;
         let most = most.try_into().unwrap_or(u32::MAX);
-        let request = proto::ListRequest { pool: pool.to_string(), after: after.map(|id| id.to_string()), most };
+        let [after, source] = [after, source].map(|id| id.map(|id| id.to_string()));
+        let request =
+            proto::ListRequest { pool: pool.to_string(), after, most, snapshots: kind == Kind::Snapshot, source };
         let images = peer.within(PATIENCE, ask!(peer, list, request)).await?.images;
         images.into_iter().map(|image| Ok(Located { image: image.try_into()?, node: peer.name() })).collect()
     }

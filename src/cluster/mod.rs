@@ -5,6 +5,7 @@ pub mod certificates;
 mod codes;
 mod decisions;
 mod error;
+mod groups;
 mod kubernetes;
 mod listing;
 mod log_layer;
@@ -12,9 +13,13 @@ mod members;
 mod network;
 mod operations;
 mod peer;
+mod permits;
 mod placement;
 mod roster;
 mod service;
+mod snapshots;
+mod sources;
+mod streams;
 mod tls;
 mod topology;
 mod wire;
@@ -39,9 +44,11 @@ pub mod proto {
 }
 
 /// The controller's view of all nodes.
+#[derive(Default)]
 pub struct Cluster {
     members: Members,
     kubernetes: Option<Arc<Kubernetes>>,
+    groups_under_way: parking_lot::Mutex<std::collections::HashSet<crate::pool::GroupId>>,
 }
 
 /// An image, and the node whose pool holds it.

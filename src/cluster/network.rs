@@ -20,6 +20,9 @@ pub const DEFAULT_PEER_PORT: u16 = 7443;
 /// A call may rightly take long, so a dead peer is told from a busy one by pings.
 const PING_INTERVAL: Duration = Duration::from_secs(3);
 const PING_LIMIT: Duration = Duration::from_secs(5);
+/// Enough to keep a transfer moving on a fast link, and all that it may buffer.
+const WINDOW: u32 = 4 << 20;
+const LARGEST_FRAME: u32 = 256 << 10;
 const HANDSHAKES_AT_ONCE: usize = 256;
 
 /// Connects when it is first used, and again whenever the connection has broken.
@@ -29,7 +32,8 @@ pub(super) fn channel(address: &str, tls: &Arc<Tls>) -> Channel {
         let (address, tls) = (Arc::clone(&address), Arc::clone(&tls));
         async move { tls.connect(&address).await.map(TokioIo::new) }
     });
-    let endpoint = Endpoint::from_static("http://node.bowline.csi");
+    let endpoint = Endpoint::from_static("http://node.bowline.csi").max_frame_size(LARGEST_FRAME);
+    let endpoint = endpoint.initial_stream_window_size(WINDOW).initial_connection_window_size(4 * WINDOW);
     endpoint
         .http2_keep_alive_interval(PING_INTERVAL)
         .keep_alive_timeout(PING_LIMIT)
@@ -54,7 +58,7 @@ pub async fn serve_peers(
         .http2_keepalive_interval(Some(PING_INTERVAL * 5))
         .http2_keepalive_timeout(Some(PING_LIMIT))
         .layer(LogLayer)
-        .add_service(PeerServer::new(PeerService::for_network(node)))
+        .add_service(PeerServer::new(PeerService::new(node, Some(Arc::clone(&tls)))))
         .serve_with_incoming_shutdown(connections, stop)
         .await
 }

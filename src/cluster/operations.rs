@@ -15,19 +15,20 @@ impl Cluster {
     }
 
     pub async fn delete(&self, id: ImageId) -> Result<()> {
-        let attempt = || async {
-            let peer = self.locate(id.pool).await?;
-            ask!(peer, delete, proto::ImageRequest { id: id.to_string() }).await.map(drop)
-        };
-        let mut deleted = attempt().await;
+        let mut deleted = self.delete_image(id).await;
         if deleted.as_ref().is_err_and(|error| error.is(Code::FailedPrecondition))
             && self.drop_forgotten_holder(id).await?
         {
-            deleted = attempt().await;
+            deleted = self.delete_image(id).await;
         }
         self.unless_gone(id.pool, deleted).await?;
         self.withdraw(id.key, id.pool).await;
         Ok(())
+    }
+
+    pub(super) async fn delete_image(&self, id: ImageId) -> Result<()> {
+        let peer = self.locate(id.pool).await?;
+        ask!(peer, delete, proto::ImageRequest { id: id.to_string() }).await.map(drop)
     }
 
     /// A volume that was detached while its Node was deleted still has its holder when the disk returns.

@@ -52,7 +52,7 @@ impl Report {
 
 impl Peer {
     pub fn in_process(node: Arc<Node>) -> Self {
-        Self::new("in this process".into(), None, PeerServer::new(PeerService::in_process(node)))
+        Self::new("in this process".into(), None, PeerServer::new(PeerService::new(node, None)))
     }
 
     pub fn new<S>(address: String, expected: Option<String>, service: S) -> Self
@@ -72,6 +72,11 @@ impl Peer {
             report: Mutex::default(),
             silent: false.into(),
         }
+    }
+
+    /// The address without the pod's uid that may follow it.
+    pub fn dial_address(&self) -> &str {
+        self.address.split(' ').next().unwrap_or_default()
     }
 
     pub fn report(&self) -> Option<Arc<Report>> {

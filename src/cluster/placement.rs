@@ -41,17 +41,24 @@ type Offer = Result<Option<(PoolId, Room)>>;
 
 impl Cluster {
     pub async fn create(&self, spec: &VolumeSpec, locality: &Locality) -> Result<Located> {
-        let (size, _) = spec.plan()?;
+        let planned = if spec.source.is_some() { spec.size.required } else { spec.plan()?.0 };
         let earlier = self.earlier_pool(spec, locality).await?;
-        let proposal = match earlier {
-            Some(pool) => pool,
-            None => self.choose_pool(&spec.parameters, size, locality).await?,
+        let proposal = match (earlier, spec.source) {
+            (Some((pool, _)), _) => pool,
+            (None, None) => self.choose_pool(&spec.parameters, planned, locality, None).await?,
+            (None, Some(source)) => {
+                let size = if spec.is_read_only { 0 } else { planned.max(self.get(source).await?.image.size) };
+                self.choose_pool(&spec.parameters, size, locality, Some(source.pool)).await?
+            }
         };
         if self.decide(&spec.name, proposal, locality).await? != proposal {
             return Err(volume::Error::Busy(format!("{:?}", spec.name)).into());
         }
-        let created = self.create_in(proposal, spec).await;
-        let left_nothing = [Code::ResourceExhausted, Code::OutOfRange, Code::InvalidArgument];
+        let created = match spec.source {
+            Some(source) => self.create_from(proposal, spec, source, earlier.is_some_and(|(_, exists)| exists)).await,
+            None => self.create_in(proposal, spec, None).await,
+        };
+        let left_nothing = [Code::ResourceExhausted, Code::OutOfRange, Code::InvalidArgument, Code::NotFound];
         match &created {
             Err(error) if left_nothing.iter().any(|code| error.is(*code)) => {
                 self.withdraw(Key::of(&spec.name), proposal).await
@@ -63,9 +70,9 @@ impl Cluster {
         created
     }
 
-    /// The pool that has this name's volume, or may have. A choice that came to nothing is withdrawn.
-    async fn earlier_pool(&self, spec: &VolumeSpec, locality: &Locality) -> Result<Option<PoolId>> {
-        let Some(pool) = self.recall(&spec.name, locality).await? else { return Ok(None) };
+    /// The pool that has this name's volume or may have, and whether it does. A choice that came to nothing is withdrawn.
+    async fn earlier_pool(&self, spec: &VolumeSpec, locality: &Locality) -> Result<Option<(PoolId, bool)>> {
+        let Some(pool) = self.recall(spec, locality).await? else { return Ok(None) };
         let id = ImageId { kind: Kind::Volume, pool, key: Key::of(&spec.name) };
         let exists = match self.unless_gone(pool, self.get(id).await.map(Some)).await {
             Ok(None) => {
@@ -78,7 +85,7 @@ impl Cluster {
         let peer = self.locate(pool).await?;
         let is_named = peer.report().and_then(|report| report.pool(&spec.parameters.pool)?.id) == Some(pool);
         if is_named && (locality.wants(&peer.name()) || exists && locality.allows(&peer.name())) {
-            return Ok(Some(pool));
+            return Ok(Some((pool, exists)));
         }
         if exists {
             let difference = format!("another pool, on node {:?}", peer.name());
@@ -88,7 +95,12 @@ impl Cluster {
         Ok(None)
     }
 
-    async fn create_in(&self, pool: PoolId, spec: &VolumeSpec) -> Result<Located> {
+    pub(super) async fn create_in(
+        &self,
+        pool: PoolId,
+        spec: &VolumeSpec,
+        origin: Option<proto::create_request::Origin>,
+    ) -> Result<Located> {
         let peer = self.locate(pool).await?;
         self.note_pools(&peer).await?;
         let request = proto::CreateRequest {
@@ -97,6 +109,9 @@ impl Cluster {
             size: Some(spec.size.into()),
             access: Some(spec.access.into()),
             parameters: spec.parameters.given.clone(),
+            source: spec.source.map(|id| id.to_string()),
+            is_read_only: spec.is_read_only,
+            origin,
         };
         Ok(Located { image: ask!(peer, create, request).await?.try_into()?, node: peer.name() })
     }
@@ -112,7 +127,14 @@ impl Cluster {
         named
     }
 
-    async fn choose_pool(&self, parameters: &Parameters, size: u64, locality: &Locality) -> Result<PoolId> {
+    /// The pool with most room, unless `near`, where the source is, has enough.
+    async fn choose_pool(
+        &self,
+        parameters: &Parameters,
+        size: u64,
+        locality: &Locality,
+        near: Option<PoolId>,
+    ) -> Result<PoolId> {
         let candidates = self.candidates(locality);
         // With no choice to make, the node's own admission is the only check needed.
         if let [only] = &candidates[..]
@@ -125,7 +147,8 @@ impl Cluster {
         let room_of = |room: Room| room.of(parameters.provisioning);
         let fits = |offer: &Offer| matches!(offer, Ok(Some((_, room))) if room_of(*room) >= size);
         let offers = gather(candidates.iter().map(|peer| self.offer(peer, parameters, locality)).collect(), fits).await;
-        let best = offers.iter().flatten().flatten().map(|(pool, room)| (room_of(*room), *pool)).max();
+        let best = offers.iter().flatten().flatten().map(|(pool, room)| (room_of(*room), *pool));
+        let best = best.max_by_key(|(room, pool)| (*room >= size && near == Some(*pool), *room, *pool));
         match (best, offers.into_iter().find_map(Result::err)) {
             (Some((room, pool)), _) if room >= size => Ok(pool),
             (_, Some(unanswered)) => Err(unanswered),

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures::StreamExt;
 
 use super::kubernetes::{Kubernetes, Plugin, PoolNote};
-use super::members::{Members, gather};
+use super::members::gather;
 use super::{Cluster, Peer, Result, Tls, network};
 use crate::pool::PoolId;
 use crate::volume::Node;
@@ -19,8 +19,7 @@ const SLOWEST_RETRY: Duration = Duration::from_secs(2);
 impl Cluster {
     /// A cluster of one node, in this process.
     pub async fn of_one(node: Arc<Node>) -> Result<Arc<Self>> {
-        let (cluster, peer) =
-            (Self { members: Members::default(), kubernetes: None }, Arc::new(Peer::in_process(node)));
+        let (cluster, peer) = (Self::default(), Arc::new(Peer::in_process(node)));
         cluster.members.add(&peer);
         cluster.describe(&peer, None).await?;
         Ok(Arc::new(cluster))
@@ -28,7 +27,7 @@ impl Cluster {
 
     /// A cluster of the nodes at these addresses, whether or not they answer yet.
     pub async fn of_peers(addresses: &[String], tls: &Arc<Tls>) -> Arc<Self> {
-        let cluster = Arc::new(Self { members: Members::default(), kubernetes: None });
+        let cluster = Arc::new(Self::default());
         for address in HashSet::<&String>::from_iter(addresses) {
             cluster.admit(Peer::new(address.clone(), None, network::channel(address, tls)));
         }
@@ -40,7 +39,7 @@ impl Cluster {
     /// A cluster of the node plugins in this namespace. Waits until Kubernetes has listed them.
     pub async fn in_kubernetes(kubernetes: Kubernetes, tls: Arc<Tls>) -> Arc<Self> {
         let (mut changes, kubernetes) = (Box::pin(kubernetes.plugins()), Arc::new(kubernetes));
-        let cluster = Arc::new(Self { members: Members::default(), kubernetes: Some(Arc::clone(&kubernetes)) });
+        let cluster = Arc::new(Self { kubernetes: Some(Arc::clone(&kubernetes)), ..Self::default() });
         cluster.follow(changes.next().await.unwrap_or_default(), &tls);
         let follower = Arc::clone(&cluster);
         tokio::spawn(changes.for_each(move |plugins| {

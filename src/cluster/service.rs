@@ -2,14 +2,16 @@
 
 use std::sync::Arc;
 
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response, Status, Streaming};
 
 use super::ballots::Ballots;
-use super::proto::{self, peer_server};
+use super::permits::Permits;
+use super::proto::{self, create_request, peer_server};
+use super::streams::{self, Outgoing, outgoing};
 use super::wire::{self, parse, parse_optional};
-use super::{Error, Result, Role};
+use super::{Error, Result, Role, Tls};
 use crate::pool::Kind;
-use crate::volume::{Node, Parameters, VolumeSpec};
+use crate::volume::{Chunk, Node, Origin, Parameters, VolumeSpec};
 
 /// Marks an error as the node's own word. Any other failure leaves the outcome unknown.
 pub const ANSWERED: &str = "bowline-answered";
@@ -17,31 +19,40 @@ pub const ANSWERED: &str = "bowline-answered";
 pub struct PeerService {
     node: Arc<Node>,
     ballots: Ballots,
-    /// The caller is this very process, and has no certificate to show.
-    is_in_process: bool,
+    permits: Permits,
+    /// `None` if the caller is this very process, which has no certificate to show.
+    tls: Option<Arc<Tls>>,
 }
 
 type Reply<T> = Result<Response<T>, Status>;
 
-impl PeerService {
-    pub fn in_process(node: Arc<Node>) -> Self {
-        Self { node, ballots: Ballots::default(), is_in_process: true }
-    }
+pub fn answered(error: Error) -> Status {
+    let mut status = Status::from(error);
+    status.metadata_mut().insert(ANSWERED, 1.into());
+    status
+}
 
-    pub fn for_network(node: Arc<Node>) -> Self {
-        Self { is_in_process: false, ..Self::in_process(node) }
+impl PeerService {
+    pub fn new(node: Arc<Node>, tls: Option<Arc<Tls>>) -> Self {
+        Self { node, ballots: Ballots::default(), permits: Permits::default(), tls }
     }
 
     /// Does `work` for the controller, and for nobody else.
     async fn answer<Q, A>(&self, request: Request<Q>, work: impl AsyncFnOnce(Q) -> Result<A>) -> Reply<A> {
         let is_controller = |chain: Arc<Vec<_>>| chain.first().is_some_and(|own| Role::Controller.is_named_by(own));
-        if !self.is_in_process && !request.peer_certs().is_some_and(is_controller) {
+        if self.tls.is_some() && !request.peer_certs().is_some_and(is_controller) {
             return Err(Error::NotTheController.into());
         }
-        work(request.into_inner()).await.map(Response::new).map_err(|error| {
-            let mut status = Status::from(error);
-            status.metadata_mut().insert(ANSWERED, 1.into());
-            status
+        work(request.into_inner()).await.map(Response::new).map_err(answered)
+    }
+
+    fn origin(&self, origin: create_request::Origin) -> Result<Origin> {
+        Ok(match (origin, &self.tls) {
+            (create_request::Origin::Local(id), _) => Origin::Local(parse(&id)?),
+            (create_request::Origin::Remote(permit), Some(tls)) => {
+                Origin::Remote(Box::new(streams::remote(permit, tls)?))
+            }
+            (create_request::Origin::Remote(_), None) => return Err(Error::Garbled("a source on another node")),
         })
     }
 }
@@ -76,8 +87,11 @@ impl peer_server::Peer for PeerService {
                 size: wire::size_range(request.size),
                 access: wire::access(request.access)?,
                 parameters: Parameters::parse(&request.parameters)?,
+                source: parse_optional(request.source)?,
+                is_read_only: request.is_read_only,
             };
-            Ok(self.node.create(parse(&request.pool)?, spec).await?.into())
+            let origin = request.origin.map(|origin| self.origin(origin)).transpose()?;
+            Ok(self.node.create(parse(&request.pool)?, spec, origin).await?.into())
         })
         .await
     }
@@ -97,7 +111,9 @@ impl peer_server::Peer for PeerService {
     async fn list(&self, request: Request<proto::ListRequest>) -> Reply<proto::Images> {
         self.answer(request, async |request| {
             let (pool, after) = (parse(&request.pool)?, parse_optional(request.after)?);
-            let images = self.node.list(pool, Kind::Volume, after, request.most as usize).await?;
+            let kind = if request.snapshots { Kind::Snapshot } else { Kind::Volume };
+            let images =
+                self.node.list(pool, kind, parse_optional(request.source)?, after, request.most as usize).await?;
             Ok(proto::Images { images: images.into_iter().map(Into::into).collect() })
         })
         .await
@@ -138,5 +154,65 @@ impl peer_server::Peer for PeerService {
             Ok(proto::Size { bytes: self.node.expand(parse(&request.id)?, wire::size_range(request.size)).await? })
         })
         .await
+    }
+
+    async fn snapshot(&self, request: Request<proto::SnapshotRequest>) -> Reply<proto::Image> {
+        self.answer(request, async |request| {
+            let (mut specs, max_freeze) = request.unpack()?;
+            Ok(self.node.snapshot(specs.pop().ok_or(Error::Garbled("no source"))?, max_freeze).await?.into())
+        })
+        .await
+    }
+
+    async fn snapshot_together(
+        &self,
+        request: Request<Streaming<proto::GroupStep>>,
+    ) -> Reply<Outgoing<proto::GroupProgress>> {
+        let node = Arc::clone(&self.node);
+        self.answer(request, async |mut steps| {
+            Ok(outgoing(|progress| async move {
+                let begin = steps.message().await.ok().flatten().and_then(|step| step.begin);
+                let (specs, max_freeze) = begin.ok_or(Error::Garbled("no start to a group snapshot"))?.unpack()?;
+                let made = node.snapshot_together(specs, max_freeze, Some(streams::barrier(steps, progress))).await?;
+                Ok(Some(proto::GroupProgress { made: made.into_iter().map(Into::into).collect() }))
+            }))
+        })
+        .await
+    }
+
+    async fn ranges(&self, request: Request<proto::RangeQuery>) -> Reply<Outgoing<proto::RangeBatch>> {
+        let node = Arc::clone(&self.node);
+        self.answer(request, async |query| {
+            Ok(outgoing(|batches| async move {
+                let pack = |std::ops::Range { start, end }| proto::range_batch::Range { start, end };
+                let emit = move |size, ranges: Vec<_>| {
+                    batches.emit(proto::RangeBatch { size, ranges: ranges.into_iter().map(pack).collect() })
+                };
+                Ok(node.ranges(query.try_into()?, emit).await.map(|()| None)?)
+            }))
+        })
+        .await
+    }
+
+    async fn grant(&self, request: Request<proto::ImageRequest>) -> Reply<proto::Permit> {
+        self.answer(request, async |request| {
+            let (record, data) = self.node.offer(parse(&request.id)?).await?;
+            Ok(proto::Permit {
+                token: self.permits.issue(record.id),
+                record: record.for_peer().into(),
+                data,
+                address: String::new(),
+            })
+        })
+        .await
+    }
+
+    async fn pull(&self, request: Request<proto::PullRequest>) -> Reply<Outgoing<proto::Chunk>> {
+        let (node, proto::PullRequest { token, offset }) = (Arc::clone(&self.node), request.into_inner());
+        let id = self.permits.redeem(&token).ok_or_else(|| answered(Error::NoPermit))?;
+        Ok(Response::new(outgoing(|chunks| async move {
+            let emit = move |Chunk { offset, data, checksum }| chunks.emit(proto::Chunk { offset, data, checksum });
+            Ok(node.send(id, offset, emit).await.map(|()| None)?)
+        })))
     }
 }

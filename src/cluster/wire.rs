@@ -1,10 +1,12 @@
 //! Domain types to the peer API's messages and back.
 
 use std::str::FromStr;
+use std::time::Duration;
 
+use super::proto::snapshot_request::Member;
 use super::{Error, Result, proto};
-use crate::pool::Room;
-use crate::volume::{self, Access, PoolReport, SizeRange, Summary};
+use crate::pool::{Group, Room};
+use crate::volume::{self, Access, PoolReport, RangeQuery, SizeRange, SnapshotSpec, Summary};
 
 pub fn parse<T: FromStr>(text: &str) -> Result<T> {
     text.parse().map_err(|_| Error::Garbled("a malformed id"))
@@ -36,17 +38,76 @@ pub fn access(access: Option<proto::Access>) -> Result<Access> {
     Ok(if access.raw { Access::Raw } else { Access::mount(&access.filesystem)? })
 }
 
+impl From<Group> for proto::Group {
+    fn from(Group { id, attempt, members }: Group) -> Self {
+        Self { id: id.to_string(), attempt, members }
+    }
+}
+
+fn group(group: Option<proto::Group>) -> Result<Option<Group>> {
+    group.map(|proto::Group { id, attempt, members }| Ok(Group { id: parse(&id)?, attempt, members })).transpose()
+}
+
 impl From<Summary> for proto::Image {
-    fn from(Summary { id, size, holders }: Summary) -> Self {
-        Self { id: id.to_string(), size, holders }
+    fn from(Summary { id, size, holders, source, taken_at, group }: Summary) -> Self {
+        let (source, taken_at) = (source.map(|id| id.to_string()), taken_at.map(Into::into));
+        Self { id: id.to_string(), size, holders, source, taken_at, group: group.map(Into::into) }
     }
 }
 
 impl TryFrom<proto::Image> for Summary {
     type Error = Error;
 
-    fn try_from(proto::Image { id, size, holders }: proto::Image) -> Result<Self> {
-        Ok(Self { id: parse(&id)?, size, holders })
+    fn try_from(image: proto::Image) -> Result<Self> {
+        let (source, taken_at) = (parse_optional(image.source)?, image.taken_at.and_then(|time| time.try_into().ok()));
+        Ok(Self {
+            id: parse(&image.id)?,
+            size: image.size,
+            holders: image.holders,
+            source,
+            taken_at,
+            group: group(image.group)?,
+        })
+    }
+}
+
+impl proto::SnapshotRequest {
+    pub(super) fn new(specs: &[SnapshotSpec], max_freeze: Duration) -> Self {
+        let member = |SnapshotSpec { name, source, group, is_transient }| Member {
+            name,
+            source: source.to_string(),
+            group: group.map(Into::into),
+            is_transient,
+        };
+        let max_freeze_micros = max_freeze.as_micros().try_into().unwrap_or(u64::MAX);
+        Self { members: specs.iter().cloned().map(member).collect(), max_freeze_micros }
+    }
+
+    pub(super) fn unpack(self) -> Result<(Vec<SnapshotSpec>, Duration)> {
+        let spec = |member: Member| {
+            let Member { name, is_transient, .. } = member;
+            Ok(SnapshotSpec { name, source: parse(&member.source)?, group: group(member.group)?, is_transient })
+        };
+        Ok((self.members.into_iter().map(spec).collect::<Result<_>>()?, Duration::from_micros(self.max_freeze_micros)))
+    }
+}
+
+impl From<RangeQuery> for proto::RangeQuery {
+    fn from(RangeQuery { target, base, start, batch }: RangeQuery) -> Self {
+        Self {
+            target: target.to_string(),
+            base: base.map(|id| id.to_string()),
+            start,
+            batch: batch.try_into().unwrap_or(u32::MAX),
+        }
+    }
+}
+
+impl TryFrom<proto::RangeQuery> for RangeQuery {
+    type Error = Error;
+
+    fn try_from(proto::RangeQuery { target, base, start, batch }: proto::RangeQuery) -> Result<Self> {
+        Ok(Self { target: parse(&target)?, base: parse_optional(base)?, start, batch: batch as usize })
     }
 }
 

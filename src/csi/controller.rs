@@ -7,8 +7,8 @@ use super::proto::{self, controller_server::Controller};
 use super::render::{self, signed};
 use super::{Reply, parse, reply};
 use crate::cluster::Cluster;
-use crate::pool::Kind;
-use crate::volume::{Mode, SizeRange, VolumeSpec};
+use crate::pool::{ImageId, Kind};
+use crate::volume::{Mode, SizeRange, SnapshotSpec, VolumeSpec};
 
 /// The key of the device's path in the publish context. It is for people: the node never trusts it.
 const DEVICE_PATH: &str = "devicePath";
@@ -32,6 +32,10 @@ impl Controller for ControllerService {
             Rpc::GetCapacity,
             Rpc::ExpandVolume,
             Rpc::SingleNodeMultiWriter,
+            Rpc::CreateDeleteSnapshot,
+            Rpc::GetSnapshot,
+            Rpc::ListSnapshots,
+            Rpc::CloneVolume,
         ];
         if self.attaches {
             rpcs.extend([Rpc::PublishUnpublishVolume, Rpc::PublishReadonly, Rpc::ListVolumesPublishedNodes]);
@@ -43,17 +47,21 @@ impl Controller for ControllerService {
 
     async fn create_volume(&self, request: Request<proto::CreateVolumeRequest>) -> Reply<proto::CreateVolumeResponse> {
         let request = request.get_ref();
-        if request.volume_content_source.is_some() {
-            return Err(parse::invalid("volume_content_source is not supported by this version"));
-        }
-        let spec = VolumeSpec {
-            name: parse::name(&request.name)?,
-            access: parse::common_access(&parse::capabilities(&request.volume_capabilities)?, false)?,
-            size: parse::size_range(request.capacity_range)?,
-            parameters: parse::parameters(&request.parameters)?,
-        };
+        let name = parse::name(&request.name)?;
+        let source = request.volume_content_source.as_ref().map(parse::content_source).transpose()?;
+        let capabilities = parse::capabilities(&request.volume_capabilities)?;
+        let only_reads =
+            capabilities.iter().all(|capability| capability.mode().is_ok_and(|mode| mode == Mode::Readers));
         parse::no_mutable_parameters(&request.mutable_parameters)?;
         let locality = parse::locality(request.accessibility_requirements.as_ref())?;
+        let spec = VolumeSpec {
+            name,
+            access: parse::common_access(&capabilities, source.is_some())?,
+            size: parse::size_range(request.capacity_range)?,
+            parameters: parse::parameters(&request.parameters)?,
+            is_read_only: only_reads && source.is_some(),
+            source: source.map(|source| source.existing()).transpose()?,
+        };
         let created = self.cluster.create(&spec, &locality).await?;
         reply(proto::CreateVolumeResponse { volume: Some(render::volume(&created)) })
     }
@@ -113,7 +121,7 @@ impl Controller for ControllerService {
         let parameters = parse::parameters(&request.parameters)?;
         parse::no_mutable_parameters(&request.mutable_parameters)?;
 
-        let accesses: Result<Vec<_>, Status> = capabilities.iter().map(|capability| capability.access(false)).collect();
+        let accesses: Result<Vec<_>, Status> = capabilities.iter().map(|capability| capability.access(true)).collect();
         let objection = self.cluster.objection(id.existing()?, accesses.as_deref().unwrap_or(&[]), parameters).await?;
         let objection = accesses.err().map(|status| status.message().to_owned()).or(objection);
         let confirmed = objection.is_none().then_some(proto::validate_volume_capabilities_response::Confirmed {
@@ -139,7 +147,7 @@ impl Controller for ControllerService {
         use proto::list_volumes_response::{Entry, VolumeStatus};
         let request = request.get_ref();
         let (after, most) = parse::page(Kind::Volume, &request.starting_token, request.max_entries)?;
-        let page = self.cluster.list(after, most).await?;
+        let page = self.cluster.list(Kind::Volume, None, after, most).await?;
         let entries = page.entries.into_iter().map(|found| Entry {
             volume: Some(render::volume(&found)),
             status: Some(VolumeStatus { published_node_ids: found.image.holders }),
@@ -162,5 +170,59 @@ impl Controller for ControllerService {
             maximum_volume_size: Some(signed(capacity.largest_volume)),
             minimum_volume_size: None,
         })
+    }
+
+    async fn create_snapshot(
+        &self,
+        request: Request<proto::CreateSnapshotRequest>,
+    ) -> Reply<proto::CreateSnapshotResponse> {
+        let request = request.get_ref();
+        let name = parse::name(&request.name)?;
+        let source = parse::GivenId::new(Kind::Volume, "source_volume_id", &request.source_volume_id)?;
+        let max_freeze = parse::max_freeze(&request.parameters)?;
+        let taken = self.cluster.snapshot(&SnapshotSpec::of(source.existing()?, name), max_freeze).await?;
+        reply(proto::CreateSnapshotResponse { snapshot: Some(render::snapshot(&taken)) })
+    }
+
+    async fn delete_snapshot(
+        &self,
+        request: Request<proto::DeleteSnapshotRequest>,
+    ) -> Reply<proto::DeleteSnapshotResponse> {
+        if let Some(id) = parse::snapshot_id(&request.get_ref().snapshot_id)?.issued() {
+            self.cluster.delete_snapshot(id).await?;
+        }
+        reply(proto::DeleteSnapshotResponse {})
+    }
+
+    async fn get_snapshot(&self, request: Request<proto::GetSnapshotRequest>) -> Reply<proto::GetSnapshotResponse> {
+        let found = self.cluster.get(parse::snapshot_id(&request.get_ref().snapshot_id)?.existing()?).await?;
+        reply(proto::GetSnapshotResponse { snapshot: Some(render::snapshot(&found)) })
+    }
+
+    async fn list_snapshots(
+        &self,
+        request: Request<proto::ListSnapshotsRequest>,
+    ) -> Reply<proto::ListSnapshotsResponse> {
+        let request = request.get_ref();
+        let (after, most) = parse::page(Kind::Snapshot, &request.starting_token, request.max_entries)?;
+        // The outer option is whether the filter is given, and the inner whether anything could match it.
+        let filter = |kind, text: &str| (!text.is_empty()).then(|| ImageId::parse(kind, text));
+        let (mut found, next) =
+            match (filter(Kind::Snapshot, &request.snapshot_id), filter(Kind::Volume, &request.source_volume_id)) {
+                (Some(None), _) | (_, Some(None)) => (Vec::new(), None),
+                (Some(Some(id)), _) => (Vec::from_iter(self.cluster.find(id).await?), None),
+                (None, source) => self
+                    .cluster
+                    .list(Kind::Snapshot, source.flatten(), after, most)
+                    .await
+                    .map(|page| (page.entries, page.next))?,
+            };
+        found.retain(|found| {
+            filter(Kind::Volume, &request.source_volume_id).is_none_or(|source| source == found.image.source)
+        });
+        let entries =
+            found.iter().map(|found| proto::list_snapshots_response::Entry { snapshot: Some(render::snapshot(found)) });
+        let next_token = next.map(|id| id.to_string()).unwrap_or_default();
+        reply(proto::ListSnapshotsResponse { entries: entries.collect(), next_token })
     }
 }

@@ -18,7 +18,12 @@ impl Identity for IdentityService {
         &self,
         _: Request<proto::GetPluginCapabilitiesRequest>,
     ) -> Reply<proto::GetPluginCapabilitiesResponse> {
-        let services = [service::Type::ControllerService, service::Type::VolumeAccessibilityConstraints];
+        let services = [
+            service::Type::ControllerService,
+            service::Type::VolumeAccessibilityConstraints,
+            service::Type::GroupControllerService,
+            service::Type::SnapshotMetadataService,
+        ];
         let services = services.map(|kind| Type::Service(Service { r#type: kind.into() }));
         let growth = Type::VolumeExpansion(VolumeExpansion { r#type: volume_expansion::Type::Online.into() });
         let all = services.into_iter().chain([growth]).map(|kind| proto::PluginCapability { r#type: Some(kind) });

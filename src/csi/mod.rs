@@ -1,7 +1,9 @@
 //! The CSI services: protobuf to domain types and back, and nothing else.
 
 mod controller;
+mod groups;
 mod identity;
+mod metadata;
 mod node;
 mod parse;
 mod render;

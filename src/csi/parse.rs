@@ -8,10 +8,11 @@ use tonic::Status;
 
 use super::proto::volume_capability::AccessType;
 use super::proto::volume_capability::access_mode::Mode as AccessMode;
-use super::proto::{CapacityRange, Topology, TopologyRequirement, VolumeCapability};
+use super::proto::volume_content_source::Type as Source;
+use super::proto::{CapacityRange, Topology, TopologyRequirement, VolumeCapability, VolumeContentSource};
 use crate::block::MountOptions;
 use crate::cluster::{Locality, TOPOLOGY_KEY};
-use crate::pool::{ImageId, Kind};
+use crate::pool::{GroupId, ImageId, Kind};
 use crate::volume::{self, Access, Capability, Mode, Parameters, SizeRange};
 
 /// The specification's limits, in bytes.
@@ -77,6 +78,29 @@ pub fn volume_id(value: &str) -> Result<GivenId<'_>, Status> {
     let id = GivenId::new(Kind::Volume, "volume_id", value)?;
     tracing::Span::current().record("subject", value);
     Ok(id)
+}
+
+pub fn snapshot_id(value: &str) -> Result<GivenId<'_>, Status> {
+    let id = GivenId::new(Kind::Snapshot, "snapshot_id", value)?;
+    tracing::Span::current().record("subject", value);
+    Ok(id)
+}
+
+pub fn group_id(value: &str) -> Result<Option<GroupId>, Status> {
+    Ok(text("group_snapshot_id", value, LONGEST_STRING)?.parse().ok())
+}
+
+pub fn content_source(source: &VolumeContentSource) -> Result<GivenId<'_>, Status> {
+    match required("volume_content_source's snapshot or volume", source.r#type.as_ref())? {
+        Source::Snapshot(source) => {
+            GivenId::new(Kind::Snapshot, "volume_content_source's snapshot_id", &source.snapshot_id)
+        }
+        Source::Volume(source) => GivenId::new(Kind::Volume, "volume_content_source's volume_id", &source.volume_id),
+    }
+}
+
+pub fn max_freeze(parameters: &HashMap<String, String>) -> Result<std::time::Duration, Status> {
+    Ok(volume::max_freeze(bounded("parameters", parameters)?)?)
 }
 
 /// A path that is only looked at.

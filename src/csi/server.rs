@@ -9,10 +9,14 @@ use rustix::fs::Mode;
 use tokio::net::{UnixListener, UnixSocket};
 use tokio_stream::wrappers::UnixListenerStream;
 
+use super::groups::GroupService;
 use super::identity::IdentityService;
+use super::metadata::MetadataService;
 use super::proto::controller_server::ControllerServer;
+use super::proto::group_controller_server::GroupControllerServer;
 use super::proto::identity_server::IdentityServer;
 use super::proto::node_server::NodeServer;
+use super::proto::snapshot_metadata_server::SnapshotMetadataServer;
 use super::{ControllerService, NodeService};
 use crate::cluster::LogLayer;
 use crate::os::if_exists;
@@ -97,6 +101,9 @@ impl Services {
     /// Serves until `stop`, and then finishes the calls under way.
     pub async fn serve(self, socket: Socket, stop: impl Future<Output = ()>) -> Result<(), tonic::transport::Error> {
         let Socket { listener, file: _file } = socket;
+        let cluster = self.controller.as_ref().map(|controller| &controller.cluster);
+        let groups = cluster.cloned().map(|cluster| GroupControllerServer::new(GroupService { cluster }));
+        let metadata = cluster.cloned().map(|cluster| SnapshotMetadataServer::new(MetadataService { cluster }));
         let controller = self.controller.map(ControllerServer::new);
         tonic::transport::Server::builder()
             .layer(LogLayer)
@@ -105,6 +112,8 @@ impl Services {
             .add_optional_service(
                 self.node.map(|node| NodeServer::new(node).max_decoding_message_size(LARGEST_REQUEST)),
             )
+            .add_optional_service(groups.map(|service| service.max_decoding_message_size(LARGEST_REQUEST)))
+            .add_optional_service(metadata.map(|service| service.max_decoding_message_size(LARGEST_REQUEST)))
             .serve_with_incoming_shutdown(UnixListenerStream::new(listener), stop)
             .await
     }

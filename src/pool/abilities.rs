@@ -7,30 +7,40 @@ use rustix::fs::{AtFlags, FallocateFlags, OFlags, SeekFrom};
 use rustix::io::Errno;
 
 use super::Directory;
+use crate::block::extents;
 use crate::quantity::MIB;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Abilities {
     /// Whether allocating a file really sets its space aside.
     pub reserves: bool,
+    /// Whether files can share blocks, and tell which they share.
+    pub reflinks: bool,
+    /// Whether a reflink shares even blocks that were never written, as on btrfs.
+    pub(super) shares_unwritten: bool,
     pub largest_file: u64,
 }
 
 impl Abilities {
     /// A pool that is full or read-only cannot be tried, and is taken to be ordinary.
     pub(super) fn probe(directory: &Directory) -> Self {
-        const NAME: &str = "probe";
-        let Ok(file) = directory.open_named(NAME, OFlags::RDWR | OFlags::CREATE | OFlags::TRUNC) else {
-            return Self { reserves: true, largest_file: i64::MAX.unsigned_abs() / MIB * MIB };
-        };
-        let reserves = match rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, MIB) {
-            Ok(()) => file.metadata().is_ok_and(|metadata| metadata.blocks() * 512 >= MIB),
-            Err(errno) => errno != Errno::OPNOTSUPP,
-        };
-        let abilities = Self { reserves, largest_file: largest_file(&file) };
-        _ = file.set_len(0);
-        _ = rustix::fs::unlinkat(&directory.handle, NAME, AtFlags::empty());
-        abilities
+        const NAMES: [&str; 2] = ["probe", "probe-copy"];
+        let files = NAMES.map(|name| directory.open_named(name, OFlags::RDWR | OFlags::CREATE | OFlags::TRUNC));
+        let mut found =
+            Self { reserves: true, reflinks: false, shares_unwritten: false, largest_file: (1 << 63) - MIB };
+        let is_allocated = |file: &File| file.metadata().is_ok_and(|metadata| metadata.blocks() * 512 >= MIB);
+        if let [Ok(file), Ok(copy)] = &files {
+            found.largest_file = largest_file(file);
+            found.reserves = match rustix::fs::fallocate(file, FallocateFlags::empty(), 0, MIB) {
+                Ok(()) => is_allocated(file),
+                Err(errno) => errno != Errno::OPNOTSUPP,
+            };
+            found.reflinks = rustix::fs::ioctl_ficlone(copy, file).is_ok() && extents::total(copy, |_| true).is_ok();
+            found.shares_unwritten = is_allocated(copy);
+        }
+        files.iter().flatten().for_each(|file| _ = file.set_len(0));
+        NAMES.iter().for_each(|name| _ = rustix::fs::unlinkat(&directory.handle, *name, AtFlags::empty()));
+        found
     }
 }
 

@@ -177,7 +177,7 @@ impl Directory {
         &self.readers[usize::from(id.key.first_byte()) % self.readers.len()]
     }
 
-    fn sync(&self) -> Result<()> {
+    pub fn sync(&self) -> Result<()> {
         let synced = self.handle.sync_all();
         self.unsynced.store(synced.is_err(), Ordering::Release);
         Ok(synced.doing(format_args!("sync {:?}", self.path))?)

@@ -132,6 +132,30 @@ impl fmt::Display for ImageId {
     }
 }
 
+/// The id of a group snapshot: `group-KEY`. Its members may be in any pools.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct GroupId(Key);
+
+impl GroupId {
+    pub fn of(name: &str) -> Self {
+        Self(Key::of(name))
+    }
+}
+
+impl FromStr for GroupId {
+    type Err = ForeignId;
+
+    fn from_str(text: &str) -> Result<Self, ForeignId> {
+        text.strip_prefix("group-").ok_or(ForeignId)?.parse().map(Self)
+    }
+}
+
+impl fmt::Display for GroupId {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "group-{}", self.0)
+    }
+}
+
 macro_rules! stored_as_text {
     ($($id:ty),*) => {$(
         impl Serialize for $id {
@@ -148,4 +172,4 @@ macro_rules! stored_as_text {
     )*};
 }
 
-stored_as_text!(PoolId, Key, ImageId);
+stored_as_text!(PoolId, ImageId, GroupId);

@@ -36,6 +36,12 @@ impl Deref for Image {
     }
 }
 
+impl From<File> for Image {
+    fn from(file: File) -> Self {
+        Self(file)
+    }
+}
+
 impl Image {
     pub(super) fn draft(directory: &Directory, id: ImageId) -> Result<Self> {
         directory.create(id, Part::Draft).map(Self)

@@ -10,12 +10,14 @@
 
 mod abilities;
 mod directory;
+mod draft;
 mod error;
 mod id;
 mod identity;
 mod image;
 mod record;
 mod recovery;
+mod sharing;
 mod space;
 
 use std::path::{Path, PathBuf};
@@ -25,16 +27,14 @@ use rustix::fs::OFlags;
 
 pub use abilities::Abilities;
 use directory::{Directory, Part};
+pub use draft::Draft;
 pub use error::{Error, Result};
-pub use id::{ImageId, Key, Kind, PoolId};
+pub use id::{GroupId, ImageId, Key, Kind, PoolId};
 use identity::Identity;
 pub use image::{Image, Lock};
-pub use record::{Claim, Content, FORMAT, Holder, Layout, Provisioning, Record};
+pub use record::{Claim, Content, FORMAT, Group, Holder, Layout, Overrun, Provisioning, Record};
 use space::Ledger;
 pub use space::{Disks, Reserve, Room};
-
-use crate::failpoint;
-use crate::os::together;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -97,7 +97,7 @@ impl Pool {
 
     /// Gives `None` only if neither a record nor an image is there.
     pub fn record(&self, id: ImageId) -> Result<Option<Record>> {
-        Ok(stored_record(&self.directory, id)?.filter(|record| !record.deleted))
+        Ok(stored_record(&self.directory, id)?.filter(Record::is_present))
     }
 
     /// Replaces the record, durably and in one step. This needs no free space.
@@ -106,39 +106,13 @@ impl Pool {
         self.directory.commit_record(record.id)
     }
 
-    /// Makes an empty image and its record, or leaves nothing.
-    pub fn create(&self, record: &Record) -> Result<()> {
-        self.check_size(record.size)?;
-        self.remove(record.id)?;
-        let made = self.ledger.admit(record, || {
-            let draft = Image::draft(&self.directory, record.id)?;
-            failpoint::reached("create.drafted");
-            let prepare = || self.directory.prepare_record(record.id, &record.encode());
-            let (prepared, extended) = together(prepare, || draft.extend(record.size, record.layout.provisioning));
-            extended.and(prepared)
-        });
-        let committed = made.and_then(|()| {
-            self.directory.commit_record(record.id)?;
-            self.directory.make_spare(record.id)?;
-            // If this rename is lost, recovery repeats it.
-            self.directory.rename(record.id, Part::Draft, Part::Image)
-        });
-        committed.inspect_err(|_| self.abandon(record.id))
-    }
-
-    /// Undoes a creation that failed. The record goes first, so that it never lacks its image.
-    fn abandon(&self, id: ImageId) {
-        if let Err(error) = self.directory.remove(id, Part::Record).and_then(|()| self.remove(id)) {
-            tracing::warn!(%error, "a half-made image stays until the pool is next opened");
-        }
-    }
-
     /// Grows the image and then its record, or leaves both as they were.
     pub fn grow(&self, record: &mut Record, size: u64) -> Result<()> {
         self.check_size(size)?;
         let image = self.image(record, Lock::None)?;
         let grown = Record { size, ..record.clone() };
-        let extended = self.ledger.admit(&grown, || image.extend(size, record.layout.provisioning));
+        self.ledger.admit(&grown, 0)?;
+        let extended = self.ledger.while_allocating(|| image.extend(size, record.layout.provisioning));
         if let Err(error) = extended.and_then(|()| self.commit(&grown)) {
             // No device has been told of the new size, so nothing is stored past the old one.
             if self.record(record.id)?.is_some_and(|stored| stored.size == record.size) {
@@ -147,6 +121,7 @@ impl Pool {
             }
             return Err(error);
         }
+        self.ledger.enter(&grown);
         *record = grown;
         Ok(())
     }
@@ -180,6 +155,14 @@ impl Pool {
         image.ok_or_else(|| Error::ImageMissing(self.directory.path_of(record.id, Part::Image)))
     }
 
+    /// Opens an image with a shared lock, which keeps it from being written or deleted.
+    pub fn open_to_read(&self, id: ImageId) -> Result<Option<(Record, Image)>> {
+        let Some(record) = self.record(id)? else { return Ok(None) };
+        let image = self.image(&record, Lock::Shared);
+        // It may have been deleted just before the lock was had.
+        if self.record(id)?.is_some_and(|now| now == record) { Ok(Some((record, image?))) } else { Ok(None) }
+    }
+
     /// The identity on disk of an image that is all there.
     pub fn whole_image(&self, record: &Record) -> Result<std::fs::Metadata> {
         let path = || self.directory.path_of(record.id, Part::Image);
@@ -197,7 +180,7 @@ impl Pool {
 
     /// Allocates whatever a thick image has lost, for instance in being copied. A full pool is no error.
     pub fn replenish(&self, record: &Record, image: &Image) {
-        if record.layout.provisioning == Provisioning::Thick && self.abilities.reserves {
+        if record.promised_outright() > 0 && self.abilities.reserves {
             if let Err(error) = image.fill_holes(record.size) {
                 tracing::warn!(%error, "the volume is not fully allocated");
             }
@@ -217,7 +200,7 @@ pub fn read_records(path: &Path, kind: Kind) -> Result<Vec<Result<Record>>> {
     let directory = Directory::open_to_read(&path.join(identity::IMAGES))?;
     let ids = directory.ids()?.into_iter().filter(|id| id.kind == kind);
     Ok(ids
-        .filter_map(|id| stored_record(&directory, id).map(|found| found.filter(|record| !record.deleted)).transpose())
+        .filter_map(|id| stored_record(&directory, id).map(|found| found.filter(Record::is_present)).transpose())
         .collect())
 }
 

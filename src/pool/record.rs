@@ -1,9 +1,11 @@
 //! What a pool knows about one image.
 
+use std::time::{Duration, SystemTime};
+
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{Error, ImageId};
+use super::{Error, GroupId, ImageId, Kind};
 use crate::block::Filesystem;
 
 /// The version of `pool.json` and of records. Anything newer is refused and left alone.
@@ -22,6 +24,31 @@ pub struct Record {
     pub holders: Vec<Holder>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub claim: Option<Claim>,
+    /// The volume or snapshot that this is a copy of. It need not exist any more.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<ImageId>,
+    /// The instant that a copy shows.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub taken_at: Option<SystemTime>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub group: Option<Group>,
+    /// The image may share blocks with another, and then needs new ones to be rewritten.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub shares: bool,
+    /// A copy that was made only to be read, and so was promised no room to be written.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub read_only: bool,
+    /// A snapshot that only carries a clone to another pool.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub transient: bool,
+    /// Set for as long as the driver may have the filesystem frozen, so that a restart thaws it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub frozen: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub overrun: Option<Overrun>,
+    /// The image is still a draft, and durable up to this offset.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub progress: Option<u64>,
     /// Set for as long as `resize2fs` may be at work, so that an interruption is followed by a check.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub resizing: bool,
@@ -80,10 +107,85 @@ pub struct Claim {
     pub name: String,
 }
 
+/// What the members of a group snapshot have in common.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Group {
+    pub id: GroupId,
+    /// Tells one try from the next. Only members of the same try show the same instant.
+    pub attempt: u64,
+    pub members: u64,
+}
+
+/// A copy that did not finish within the time that the volume could stay frozen.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Overrun {
+    pub data: u64,
+    pub limit: Duration,
+    pub at: SystemTime,
+}
+
 impl Record {
     pub fn blank(id: ImageId, name: String, size: u64, layout: Layout) -> Self {
-        let (content, holders) = (Content::Blank, Vec::new());
-        Self { format: FORMAT, id, name, size, layout, content, holders, claim: None, resizing: false, deleted: false }
+        Self {
+            format: FORMAT,
+            id,
+            name,
+            size,
+            layout,
+            content: Content::Blank,
+            holders: Vec::new(),
+            claim: None,
+            source: None,
+            taken_at: None,
+            group: None,
+            shares: false,
+            read_only: false,
+            transient: false,
+            frozen: false,
+            overrun: None,
+            progress: None,
+            resizing: false,
+            deleted: false,
+        }
+    }
+
+    /// The record for a copy of this image. What is true of the bytes goes with them.
+    pub fn copy(&self, id: ImageId, name: String) -> Self {
+        let Self { content, resizing, taken_at, .. } = *self;
+        Self {
+            content,
+            resizing,
+            taken_at,
+            source: Some(self.id),
+            ..Self::blank(id, name, self.size, self.layout.clone())
+        }
+    }
+
+    pub(super) fn is_present(&self) -> bool {
+        !self.deleted && self.progress.is_none()
+    }
+
+    /// Whether the image is never to be written.
+    pub fn is_sealed(&self) -> bool {
+        self.read_only || self.id.kind == Kind::Snapshot
+    }
+
+    /// The space that is set aside for the image, whatever it holds.
+    pub fn promised_outright(&self) -> u64 {
+        if self.is_sealed() || self.layout.provisioning == Provisioning::Thin { 0 } else { self.size }
+    }
+
+    /// A record travels between nodes as it is stored, so its format's version covers that too.
+    pub fn for_peer(&self) -> Vec<u8> {
+        self.encode()
+    }
+
+    pub fn from_peer(text: &[u8]) -> Result<Self, Error> {
+        let damaged = |cause| Error::DamagedRecord { path: "a peer's".into(), cause };
+        let checked = decode(text).and_then(|Self { id, .. }| Self::decode(id, text));
+        checked.map_err(|fault| fault.into_error("a peer's record", damaged))
     }
 
     pub(super) fn encode(&self) -> Vec<u8> {

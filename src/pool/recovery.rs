@@ -20,7 +20,12 @@ impl Pool {
     }
 
     fn recover_image(&self, id: ImageId) -> Result<Option<Record>> {
-        let Some(mut record) = self.record(id)? else { return self.remove(id).map(|()| None) };
+        let stored = super::stored_record(&self.directory, id)?.filter(|record| !record.deleted);
+        let Some(mut record) = stored else { return self.remove(id).map(|()| None) };
+        if record.progress.is_some() {
+            self.ledger.enter(&record);
+            return Ok(None);
+        }
         if self.directory.has(id, Part::Draft)? && !self.directory.has(id, Part::Image)? {
             self.directory.rename(id, Part::Draft, Part::Image)?;
         }

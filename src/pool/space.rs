@@ -1,7 +1,8 @@
 //! Who was promised what. Pools on one filesystem draw on the same space, so they share the books.
 //!
 //! Free space alone says too little: a thick image may own fewer blocks than its size, while it is
-//! being made or on a filesystem that cannot reserve. The difference is debt, and is not offered again.
+//! being made, while it shares blocks with a copy, or on a filesystem that cannot reserve. The
+//! difference is debt, and is not offered again.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
@@ -13,8 +14,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock};
+use rustix::fs::OFlags;
 
 use super::{Directory, Error, ImageId, Kind, Part, Provisioning, Record, Result, Settings};
+use crate::block::extents;
 use crate::os::{Context, patiently};
 use crate::quantity::{Bytes, MIB};
 
@@ -92,8 +95,12 @@ struct Promise {
     directory: Arc<Directory>,
     provisioning: Provisioning,
     size: u64,
-    /// The part of `size` that has blocks.
+    /// What a draft is about to take, even if it is thin.
+    pending: u64,
+    /// The blocks that the image has to itself.
     owned: u64,
+    shares: bool,
+    is_temporary: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -110,24 +117,36 @@ impl Books {
             None => self.promises.remove(&id),
         };
         for (sign, promise) in [(-1, old), (1, promise)] {
-            let Some(Promise { provisioning, size, owned, .. }) = promise else { continue };
-            let (size, owned) = (sign * i128::from(size), sign * i128::from(owned));
-            match provisioning {
-                Provisioning::Thick => self.totals.thick_debt += size - owned,
-                Provisioning::Thin => {
-                    self.totals.thin_promised += size;
-                    self.totals.thin_owned += owned;
-                }
+            let Some(promise) = promise else { continue };
+            self.totals.thick_debt += sign * i128::from(promise.debt());
+            if promise.provisioning == Provisioning::Thin {
+                self.totals.thin_promised += sign * i128::from(promise.size);
+                self.totals.thin_owned += sign * i128::from(promise.owned.min(promise.size));
             }
         }
     }
 }
 
 impl Promise {
-    fn measured(mut self, id: ImageId) -> Self {
-        let metadata = [Part::Draft, Part::Image].iter().find_map(|part| self.directory.metadata(id, *part).ok()?);
-        self.owned = metadata.map_or(0, |metadata| metadata.blocks() * 512).min(self.size);
-        self
+    fn debt(&self) -> u64 {
+        let outright = if self.provisioning == Provisioning::Thick { self.size } else { 0 };
+        outright.max(self.pending).saturating_sub(self.owned)
+    }
+
+    fn figures(&self) -> (u64, u64, u64, bool) {
+        (self.size, self.pending, self.owned, self.shares)
+    }
+
+    fn measured(self, id: ImageId) -> Self {
+        let owned = |file: File| match self.shares {
+            true => extents::total(&file, |extent| !extent.is_shared).ok(),
+            false => file.metadata().ok().map(|metadata| metadata.blocks() * 512),
+        };
+        let file = || {
+            [Part::Draft, Part::Image].iter().find_map(|part| self.directory.file(id, *part, OFlags::RDONLY).ok()?)
+        };
+        let is_owed_anything = self.size.max(self.pending) > 0;
+        Self { owned: is_owed_anything.then(file).flatten().and_then(owned).unwrap_or(0), ..self }
     }
 }
 
@@ -160,23 +179,63 @@ impl Ledger {
         own.map(|(id, _)| *id).take(most).collect()
     }
 
-    fn promise(&self, provisioning: Provisioning, size: u64) -> Promise {
-        Promise { directory: Arc::clone(&self.directory), provisioning, size, owned: 0 }
+    pub fn temporary(&self) -> Vec<ImageId> {
+        let books = self.disk.books.lock();
+        books
+            .promises
+            .iter()
+            .filter(|(_, promise)| promise.is_temporary && self.is_own(promise))
+            .map(|(id, _)| *id)
+            .collect()
+    }
+
+    pub fn mark_temporary(&self, id: ImageId) {
+        self.disk.books.lock().promises.entry(id).and_modify(|promise| promise.is_temporary = true);
+    }
+
+    pub fn shares_disk_with(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.disk, &other.disk)
+    }
+
+    /// The real space that stands behind so many thin bytes.
+    pub fn thin_share_of(&self, bytes: u64) -> u64 {
+        scale(bytes.into(), 1.0 / self.settings.overcommit).try_into().unwrap_or(bytes)
+    }
+
+    fn nothing(&self) -> Promise {
+        let (directory, provisioning) = (Arc::clone(&self.directory), Provisioning::Thick);
+        Promise { directory, provisioning, size: 0, pending: 0, owned: 0, shares: false, is_temporary: false }
+    }
+
+    /// An image that is never written is owed nothing.
+    fn promise(&self, record: &Record) -> Promise {
+        let (shares, is_temporary) = (record.shares, record.transient || record.progress.is_some());
+        let base = Promise { shares, is_temporary, ..self.nothing() };
+        if record.is_sealed() {
+            base
+        } else {
+            Promise { provisioning: record.layout.provisioning, size: record.size, ..base }
+        }
     }
 
     /// Books an image that exists, as it now is on disk.
     pub fn enter(&self, record: &Record) {
-        let promise = self.promise(record.layout.provisioning, record.size).measured(record.id);
+        let promise = self.promise(record).measured(record.id);
         self.disk.books.lock().set(record.id, Some(promise));
     }
 
     /// Books an image whose record cannot be read, so that it is still listed.
     pub fn enter_unreadable(&self, id: ImageId) {
-        self.disk.books.lock().set(id, Some(self.promise(Provisioning::Thick, 0)));
+        self.disk.books.lock().set(id, Some(self.nothing()));
     }
 
     pub fn forget(&self, id: ImageId) {
-        self.disk.books.lock().set(id, None);
+        let mut books = self.disk.books.lock();
+        // Others may now have its blocks to themselves.
+        if books.promises.get(&id).is_some_and(|promise| promise.shares) {
+            books.measured = None;
+        }
+        books.set(id, None);
     }
 
     /// Frees the blocks of unlinked files, which takes as long as they are fragmented, off the caller's path.
@@ -198,38 +257,52 @@ impl Ledger {
         _ = patiently(|| Ok::<_, Error>((self.disk.freeing.load(Ordering::SeqCst) == 0).then_some(())));
     }
 
-    /// Promises `record` its size, or what it lacks of it, and then has `allocate` take the space.
-    /// If that fails the promise stands until the caller has cleaned up.
-    pub fn admit(&self, record: &Record, allocate: impl FnOnce() -> Result<()>) -> Result<()> {
-        let _allocating = {
-            let hopeful = self.disk.allocating.read();
-            if self.try_promise(record).is_ok() {
-                hopeful
-            } else {
-                drop(hopeful);
-                self.await_freeing();
-                let alone = self.disk.allocating.write();
-                self.measure();
-                self.try_promise(record)?;
-                parking_lot::RwLockWriteGuard::downgrade(alone)
-            }
-        };
-        allocate()?;
-        self.enter(record);
-        Ok(())
+    /// Promises `record` its size and `pending` bytes of data, counting what it was promised before.
+    pub fn admit(&self, record: &Record, pending: u64) -> Result<()> {
+        let promise = Promise { pending, ..self.promise(record) };
+        self.with_fresh_figures(|| self.try_promise(record.id, promise.clone()))
     }
 
-    fn try_promise(&self, record: &Record) -> Result<()> {
+    /// Fails if the disk could not pay all its debts, even from the reserve.
+    pub fn check_solvent(&self) -> Result<()> {
+        self.with_fresh_figures(|| {
+            let (totals, free, _) = self.figures()?;
+            let [wanted, room] = [totals.thick_debt, free].map(|bytes| bytes.try_into().unwrap_or_default());
+            if wanted > room { Err(self.full(wanted, room)) } else { Ok(()) }
+        })
+    }
+
+    /// The books may understate the room. So before a refusal, they are brought up to date.
+    fn with_fresh_figures(&self, check: impl Fn() -> Result<()>) -> Result<()> {
+        check().or_else(|_| {
+            self.await_freeing();
+            let _alone = self.disk.allocating.write();
+            self.measure();
+            check()
+        })
+    }
+
+    pub fn while_allocating<T>(&self, allocate: impl FnOnce() -> T) -> T {
+        let _allocating = self.disk.allocating.read();
+        allocate()
+    }
+
+    fn full(&self, wanted: u64, room: u64) -> Error {
+        Error::Full { pool: self.settings.name.clone(), wanted, room }
+    }
+
+    fn try_promise(&self, id: ImageId, promise: Promise) -> Result<()> {
         let _admission = self.disk.admission.lock();
-        let before = self.disk.books.lock().promises.get(&record.id).cloned();
-        let (had, owned) = before.map_or((0, 0), |promise| (promise.size, promise.owned));
-        let provisioning = record.layout.provisioning;
-        let (wanted, room) = (record.size.saturating_sub(had), self.booked_room()?.of(provisioning));
-        if wanted > room {
-            return Err(Error::Full { pool: self.settings.name.clone(), wanted, room });
+        let before = self.disk.books.lock().promises.get(&id).cloned().unwrap_or_else(|| self.nothing());
+        let (promise, room) = (Promise { owned: before.owned, ..promise }, self.booked_room()?);
+        let more_thin =
+            if promise.provisioning == Provisioning::Thin { promise.size.saturating_sub(before.size) } else { 0 };
+        for (wanted, room) in [(more_thin, room.thin), (promise.debt().saturating_sub(before.debt()), room.thick)] {
+            if wanted > room {
+                return Err(self.full(wanted, room));
+            }
         }
-        let promise = Promise { owned: owned.min(record.size), ..self.promise(provisioning, record.size) };
-        self.disk.books.lock().set(record.id, Some(promise));
+        self.disk.books.lock().set(id, Some(promise));
         Ok(())
     }
 
@@ -245,20 +318,21 @@ impl Ledger {
     fn measure(&self) {
         let mut books = self.disk.books.lock();
         books.measured = Some(Instant::now());
-        let may_change = |promise: &Promise| promise.owned < promise.size || promise.provisioning == Provisioning::Thin;
+        let may_change = |promise: &Promise| promise.debt() > 0 || promise.provisioning == Provisioning::Thin;
         let unsettled = books.promises.iter().filter(|(_, promise)| may_change(promise));
         let unsettled: Vec<_> = unsettled.map(|(id, promise)| (*id, promise.clone())).collect();
         drop(books);
         for (id, before) in unsettled {
             let after = before.clone().measured(id);
             let mut books = self.disk.books.lock();
-            if books.promises.get(&id).is_some_and(|now| (now.size, now.owned) == (before.size, before.owned)) {
+            if books.promises.get(&id).is_some_and(|now| now.figures() == before.figures()) {
                 books.set(id, Some(after));
             }
         }
     }
 
-    fn booked_room(&self) -> Result<Room> {
+    /// The books' totals, the free space and the reserve.
+    fn figures(&self) -> Result<(Totals, i128, i128)> {
         // Debts are read before free space, so an allocation in between counts twice and not never.
         let totals = self.disk.books.lock().totals;
         let disk = rustix::fs::fstatvfs(&self.directory.handle).doing("read the pool's free space")?;
@@ -270,7 +344,12 @@ impl Ledger {
             Reserve::Bytes(bytes) => bytes.into(),
             Reserve::Percent(percent) => scale(bytes(disk.f_blocks), percent / 100.0),
         };
-        let unpromised = bytes(disk.f_bavail) - reserve - totals.thick_debt;
+        Ok((totals, bytes(disk.f_bavail), reserve))
+    }
+
+    fn booked_room(&self) -> Result<Room> {
+        let (totals, free, reserve) = self.figures()?;
+        let unpromised = free - reserve - totals.thick_debt;
 
         // Thin volumes may be promised `overcommit` times what they have or could get.
         let overcommit = self.settings.overcommit;

@@ -79,6 +79,7 @@ impl Node {
 impl Volume<'_> {
     pub(super) fn attach(&mut self, access: Access, read_only: bool) -> Result<LoopDevice> {
         let filesystem = access.resolve(&self.record)?;
+        let read_only = read_only || self.record.read_only;
         let wanted = Holder { node: self.node.id().into(), read_only, raw: filesystem.is_none() };
         let is_new = match self.live_holder()? {
             None => true,

@@ -18,7 +18,7 @@ use crate::os::Context;
 use crate::pool::ImageId;
 
 pub(super) struct Devices {
-    supply: Arc<LoopSupply>,
+    pub supply: Arc<LoopSupply>,
     hints: Mutex<HashMap<ImageId, Hints>>,
 }
 

@@ -1,4 +1,5 @@
 use std::path::PathBuf;
+use std::time::Duration;
 
 use crate::block::{self, Filesystem};
 use crate::choice::UnknownChoice;
@@ -7,6 +8,9 @@ use crate::pool::{self, ImageId, PoolId};
 use crate::quantity::Bytes;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+const WAYS_OUT: &str =
+    "stop the pod first, raise maxFreeze in the VolumeSnapshotClass, or use a pool with reflink (xfs or btrfs)";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -70,4 +74,35 @@ pub enum Error {
     SingleWriter(PathBuf),
     #[error("the volume is {}, not {}; call ControllerExpandVolume first", Bytes(*.size), Bytes(*.wanted))]
     NotExpanded { size: u64, wanted: u64 },
+
+    #[error(
+        "copying {} would keep the volume frozen for about {estimate:.1?}, and the limit is {limit:?}; {WAYS_OUT}",
+        Bytes(*.data)
+    )]
+    TooSlow { data: u64, estimate: Duration, limit: Duration },
+    #[error(
+        "the copy did not finish in the {0:?} that the volume may stay frozen, and is not tried again for an hour; {WAYS_OUT}"
+    )]
+    Overran(Duration),
+    #[error(
+        "{0} is being written and cannot be frozen, so a copy could be torn; stop its writer, or snapshot it alone \
+         in a pool with reflink"
+    )]
+    BeingWritten(ImageId),
+    #[error(
+        "the snapshot was called off: the controller or another node did not go on in time, or someone thawed the volume"
+    )]
+    CalledOff,
+    #[error("the source is {}, larger than the size that was asked for; ask for at least that", Bytes(*.0))]
+    SmallerThanSource(u64),
+    #[error("the source does not suit this request: {0}")]
+    UnfitSource(String),
+    #[error("the volume was restored only to be read; restore it again with a writable access mode")]
+    Sealed,
+    #[error("the transfer stopped at byte {position}, and goes on from there when the call is repeated: {cause}")]
+    TransferBroken { position: u64, cause: String },
+    #[error("the two snapshots are not of the same volume")]
+    UnrelatedSnapshots,
+    #[error("starting_offset {offset} is past the snapshot's end, {size}")]
+    PastTheEnd { offset: u64, size: u64 },
 }

@@ -16,6 +16,9 @@ impl Node {
         self.change(id, move |volume| {
             let size = range.fit(volume.record.size, "volumes do not shrink")?;
             if size > volume.record.size {
+                if volume.record.read_only {
+                    return Err(Error::Sealed);
+                }
                 volume.pool.grow(&mut volume.record, size)?;
             }
             volume.resized_device()?;

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use futures::future::join_all;
 
@@ -9,24 +10,23 @@ use super::devices::shows;
 use super::{Access, Error, Node, Parameters, Result};
 use crate::block::Mount;
 use crate::block::mount::Source;
-use crate::pool::{ImageId, Kind, Pool, PoolId, Record, Room};
+use crate::pool::{Group, ImageId, Kind, Pool, PoolId, Record, Room};
 
-/// What the controller needs to know of a volume.
+/// What the controller needs to know of a volume or snapshot.
 #[derive(Clone, Debug)]
 pub struct Summary {
     pub id: ImageId,
     /// Zero if the record cannot be read.
     pub size: u64,
     pub holders: Vec<String>,
+    pub source: Option<ImageId>,
+    pub taken_at: Option<SystemTime>,
+    pub group: Option<Group>,
 }
 
 impl From<Record> for Summary {
-    fn from(record: Record) -> Self {
-        Self {
-            id: record.id,
-            size: record.size,
-            holders: record.holders.into_iter().map(|holder| holder.node).collect(),
-        }
+    fn from(Record { id, size, holders, source, taken_at, group, .. }: Record) -> Self {
+        Self { id, size, holders: holders.into_iter().map(|holder| holder.node).collect(), source, taken_at, group }
     }
 }
 
@@ -71,18 +71,24 @@ impl Node {
         self.in_pool(id.pool, move |_, pool| Ok(pool.record(id)?.ok_or(Error::NotFound(id))?.into())).await
     }
 
-    /// Up to `most` images of one pool, in order of id. Fewer means that there are no more.
+    /// Up to `most` images of one pool, in order of id, and copied from `source` if that is given.
+    /// Fewer means that there are no more.
     pub async fn list(
         self: &Arc<Self>,
         pool: PoolId,
         kind: Kind,
+        source: Option<ImageId>,
         mut after: Option<ImageId>,
         most: usize,
     ) -> Result<Vec<Summary>> {
         self.in_pool(pool, move |node, pool| {
             let mut found = Vec::new();
             while let ids @ [.., last] = &pool.ids(kind, after, most - found.len())[..] {
-                found.extend(ids.iter().filter_map(|id| node.summarise(pool, *id)));
+                found.extend(
+                    ids.iter()
+                        .filter_map(|id| node.summarise(pool, *id))
+                        .filter(|image| source.is_none() || image.source == source),
+                );
                 after = Some(*last);
             }
             Ok(found)
@@ -93,10 +99,11 @@ impl Node {
     /// A volume whose record is damaged is still listed, and as attached if it has a device.
     fn summarise(&self, pool: &Pool, id: ImageId) -> Option<Summary> {
         match pool.record(id) {
-            Ok(record) => record.map(Summary::from),
+            Ok(record) => record.filter(|record| !record.transient).map(Summary::from),
             Err(_) => {
                 let is_attached = self.devices.is_mapped(id) || self.attached.lock().contains(&id);
-                Some(Summary { id, size: 0, holders: is_attached.then(|| self.id().into()).into_iter().collect() })
+                let holders = is_attached.then(|| self.id().into()).into_iter().collect();
+                Some(Summary { id, size: 0, holders, source: None, taken_at: None, group: None })
             }
         }
     }

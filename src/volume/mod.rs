@@ -3,7 +3,9 @@
 //! Every operation observes, compares and then acts, so it can be repeated after any interruption.
 
 mod attach;
+mod changes;
 mod create;
+mod cut;
 mod devices;
 mod error;
 mod expand;
@@ -13,14 +15,22 @@ mod node;
 mod parameters;
 mod publish;
 mod request;
+mod restore;
 mod slot;
+mod snapshot;
 mod stage;
+mod transfer;
 
+pub use changes::RangeQuery;
+pub use cut::{Barrier, DEFAULT_MAX_FREEZE};
 pub use error::{Error, Result};
 pub use inspect::{PoolReport, Summary, Usage};
 pub use node::{Node, Settings};
 pub use parameters::Parameters;
 pub use request::{Access, Capability, Mode, SizeRange, VolumeSpec};
+pub use restore::Origin;
+pub use snapshot::{SnapshotSpec, max_freeze};
+pub use transfer::{Chunk, Chunks, Remote};
 
 use crate::pool::{Pool, Record};
 

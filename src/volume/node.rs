@@ -6,16 +6,21 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
 
 use super::devices::Devices;
 use super::slot::Slot;
+use super::transfer::Throttle;
 use super::{Error, Result, Volume};
 use crate::block::{Filesystem, mkfs};
 use crate::pool::{self, Disks, ImageId, Key, Kind, Pool, PoolId, Record};
 
 /// How long a question about all pools waits for any one of them.
 const POOL_PATIENCE: Duration = Duration::from_secs(2);
+
+/// In each direction. It bounds memory, and leaves most of a pool's threads to other calls.
+const STREAMS_AT_ONCE: usize = 8;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -24,6 +29,8 @@ pub struct Settings {
     pub max_volumes: usize,
     /// Stage and unstage attach and detach, for clusters that run no attacher.
     pub attach_on_stage: bool,
+    /// In bytes a second, for all that the node sends to others.
+    pub transfer_limit: Option<u64>,
 }
 
 pub struct Node {
@@ -33,6 +40,9 @@ pub struct Node {
     pub(super) devices: Devices,
     /// The volumes that count against the attach limit.
     pub(super) attached: Mutex<HashSet<ImageId>>,
+    pub(super) throttle: Throttle,
+    pub(super) pulls: Arc<Semaphore>,
+    long_reads: Semaphore,
     busy: Arc<Mutex<HashSet<(Kind, Key)>>>,
     work: TaskTracker,
 }
@@ -54,6 +64,9 @@ impl Node {
     pub async fn start(settings: Settings) -> Result<Arc<Self>> {
         let node = Arc::new(Self {
             slots: settings.pools.iter().cloned().map(Slot::new).map(Arc::new).collect(),
+            throttle: Throttle::new(settings.transfer_limit),
+            pulls: Arc::new(Semaphore::new(STREAMS_AT_ONCE)),
+            long_reads: Semaphore::new(STREAMS_AT_ONCE),
             settings,
             disks: Disks::default(),
             devices: Devices::discover()?,
@@ -78,6 +91,7 @@ impl Node {
                 Err(error) => tracing::error!(pool = slot.settings.name, %error, "pool out of reach"),
             }
         }
+        tokio::spawn(Arc::clone(&node).sweep());
         Ok(node)
     }
 
@@ -93,9 +107,20 @@ impl Node {
     }
 
     /// Takes over volumes that were attached before this process opened their pool.
-    pub(super) fn adopt(&self, records: Vec<Record>) {
+    pub(super) fn adopt(&self, pool: &Pool, records: Vec<Record>) {
         let own = records.iter().filter(|record| record.holders.iter().any(|holder| holder.node == self.id()));
         self.attached.lock().extend(own.map(|record| record.id));
+        for record in records {
+            if let Err(error) = (Volume { node: self, pool, record }).thaw_if_recorded() {
+                tracing::error!(%error, "a volume may still be frozen");
+            }
+        }
+    }
+
+    /// A second pool, for work that is already running on one.
+    pub(super) fn pool(&self, pool: PoolId) -> Result<Arc<Pool>> {
+        let slot = self.slots.iter().find(|slot| slot.id() == Some(pool));
+        slot.ok_or_else(|| Error::PoolAbsent { pool, node: self.id().into() })?.reach(self)
     }
 
     pub(super) fn take_turn(&self, id: ImageId) -> Result<Turn> {
@@ -140,6 +165,16 @@ impl Node {
             work(node, slot.reach(node))
         })
         .await
+    }
+
+    /// Like [`Self::in_pool`], for work that lasts as long as its reader likes.
+    pub(super) async fn read_at_length(
+        self: &Arc<Self>,
+        pool: PoolId,
+        work: impl FnOnce(&Self, &Pool) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let _permit = self.long_reads.acquire().await;
+        self.in_pool(pool, work).await
     }
 
     /// Runs `work` on an image's pool, or fails at once if another call is changing that image.

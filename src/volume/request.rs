@@ -2,7 +2,7 @@
 
 use super::{Error, Parameters, Result};
 use crate::block::{Filesystem, MkfsOptions, MountOptions};
-use crate::pool::{Content, Layout, Record};
+use crate::pool::{Content, ImageId, Layout, Record};
 use crate::quantity::{GIB, MIB};
 
 const DEFAULT_SIZE: u64 = GIB;
@@ -87,6 +87,10 @@ pub struct VolumeSpec {
     pub size: SizeRange,
     pub access: Access,
     pub parameters: Parameters,
+    /// The snapshot or volume to start as a copy of.
+    pub source: Option<ImageId>,
+    /// The copy is only ever to be read.
+    pub is_read_only: bool,
 }
 
 impl VolumeSpec {
@@ -118,6 +122,10 @@ impl VolumeSpec {
         };
         if !self.size.contains(record.size) {
             Some(format!("a size of {} bytes", record.size))
+        } else if self.source != record.source {
+            Some(record.source.map_or("no source".into(), |source| format!("the source {source}")))
+        } else if record.read_only && !self.is_read_only {
+            Some("read-only access".into())
         } else if !serves_access {
             Some(layout.filesystem.map_or("raw block access".into(), |found| format!("the filesystem {found}")))
         } else {

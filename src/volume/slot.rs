@@ -57,11 +57,11 @@ impl Slot {
         drop(stale);
         let (pool, attached) = Pool::open(&self.settings, self.id(), &node.disks)?;
         let (name, abilities) = (&self.settings.name, pool.abilities());
-        tracing::info!(pool = name, id = %pool.id(), path = ?self.settings.path, "pool opened");
+        tracing::info!(pool = name, id = %pool.id(), path = ?self.settings.path, reflink = abilities.reflinks, "pool opened");
         if !abilities.reserves {
             tracing::warn!(pool = name, "this filesystem cannot reserve space; only accounting protects thick volumes");
         }
-        node.adopt(attached);
+        node.adopt(&pool, attached);
         let pool = Arc::new(pool);
         *self.open.lock() = Some(Arc::clone(&pool));
         self.id.get_or_init(|| pool.id());

@@ -59,6 +59,10 @@ impl Node {
         {
             return Err(Error::StillMounted(target));
         }
+        // A filesystem that is unmounted while frozen, by anyone, would hold its device for ever.
+        if let Some((mount, _)) = Mount::at(staging)?.filter(|_| is_mounted) {
+            _ = block::freeze::thaw(&mount);
+        }
         self.unmount_own(id, &point)?;
         if !is_mounted {
             remove_mount_point(&point)?;

@@ -55,3 +55,12 @@ fn the_schema_refuses_mistakes() {
         assert!(error.contains("schema") && error.contains(words), "{error}");
     }
 }
+
+#[test]
+fn snapshot_parts_come_only_when_asked_for_or_when_their_crds_are_there() {
+    assert!(!render(&[]).unwrap().contains("snapshot"));
+    assert!(render(&["snapshots.enabled=true"]).unwrap().contains("kind: VolumeSnapshotClass"));
+    assert!(render(&["snapshots.metadata.enabled=true"]).unwrap_err().contains("caCert"));
+    let rendered = render(&["snapshots.metadata.enabled=true", "snapshots.metadata.caCert=PEM"]).unwrap();
+    assert!(rendered.contains("kind: SnapshotMetadataService") && rendered.contains("csi-snapshot-metadata:"));
+}

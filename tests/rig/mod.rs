@@ -6,8 +6,10 @@ pub mod kubernetes;
 pub mod sandbox;
 pub mod sanity;
 pub mod server;
+pub mod snapshot;
 pub mod split;
 pub mod volume;
+pub mod writer;
 
 use std::io::Write;
 use std::ops::Deref;
@@ -203,4 +205,11 @@ pub fn print_logs_on_failure(folder: &Path) {
         let lines: Vec<_> = log.lines().collect();
         lines[lines.len().saturating_sub(6)..].iter().for_each(|line| eprintln!("{name}: {line}"));
     }
+}
+
+/// The seed of a random test: `BOWLINE_SEED`, or else always the same. A failure prints it.
+pub fn seed() -> u64 {
+    let seed = std::env::var("BOWLINE_SEED").map_or(1, |seed| seed.parse().unwrap());
+    println!("BOWLINE_SEED={seed}");
+    seed
 }

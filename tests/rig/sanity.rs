@@ -3,10 +3,9 @@
 use super::{Sandbox, Server, tool};
 
 /// Why a spec may be skipped. Any other reason means that a capability was lost.
-const NOT_OFFERED: [&str; 8] = [
-    "snapshot",
-    "cloning",
-    "groupcontroller",
+const NOT_OFFERED: [&str; 6] = [
+    // Snapshots can be restored anywhere, so they have no topology.
+    "snapshot_accessibility_constraints",
     "modify",
     "health",
     // These two are the alpha call by which a controller answers for a node.

@@ -25,7 +25,7 @@ single() {
 }
 
 single busybox /bin/busybox --cmd "sleep infinity"
-for program in target/tools/sidecars/*; do single "${program##*/}" "$program"; done
+for program in target/tools/sidecars/csi-*; do single "${program##*/}" "$program"; done
 
 if ! has localhost/builder; then
   mmdebstrap --quiet --variant=apt --mode=root bookworm "$images/base.rootfs.tar"

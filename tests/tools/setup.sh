@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs what is missing for each purpose named: driver, lint, tests or cluster. Needs Debian or a relative.
+# Installs what is missing for each purpose named: driver, lint, tests, bench or cluster. Needs Debian or a relative.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 tools=$PWD/target/tools
@@ -11,6 +11,11 @@ packages() {
   done
   ((${#missing[@]})) || return 0
   apt-get update -qq
+  # Some are servers, which Debian would start. The tests run their own.
+  if [[ ! -e /usr/sbin/policy-rc.d ]]; then
+    install <(echo -e '#!/bin/sh\nexit 101') /usr/sbin/policy-rc.d
+    trap 'rm -f /usr/sbin/policy-rc.d' EXIT
+  fi
   DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
 }
 
@@ -39,7 +44,8 @@ for purpose; do
   case $purpose in
     driver) rust; packages xfsprogs e2fsprogs btrfs-progs util-linux mount ;;
     lint) rust; packages shellcheck; conda_tools helm kubernetes-helm actionlint ;;
-    tests) packages attr git iproute2 procps; go_tools csi-sanity bin ;;
+    tests) packages attr git iproute2 postgresql procps; go_tools csi-sanity bin ;;
+    bench) packages iproute2 openssh-client openssh-server procps rsync ;;
     cluster)
       packages etcd-server containerd runc containernetworking-plugins iptables busybox-static buildah mmdebstrap
       conda_tools helm kubernetes-helm actionlint

@@ -90,3 +90,15 @@ livenessProbe:
     - --timeout=2m
     - --retry-interval-max=30s
 {{- end }}
+
+{{- define "bowline.hasSnapshots" -}}
+{{- $enabled := toString .Values.snapshots.enabled -}}
+{{- if or (eq $enabled "true") (and (eq $enabled "auto") (.Capabilities.APIVersions.Has "snapshot.storage.k8s.io/v1")) -}}
+true
+{{- end -}}
+{{- end }}
+
+{{/* A size given as text or as a number, which would otherwise print with an exponent. */}}
+{{- define "bowline.size" -}}
+{{ ternary . (int64 .) (kindIs "string" .) }}
+{{- end }}

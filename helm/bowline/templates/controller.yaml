@@ -53,7 +53,27 @@ spec:
             - --workers={{ .Values.sidecars.workers }}
             # Volumes grow while in use, so the resizer need not watch every pod.
             - --handle-volume-inuse-error=false
+        {{- if include "bowline.hasSnapshots" . }}
+        {{- include "bowline.sidecar" (list . "snapshotter") | nindent 8 }}
+            - --worker-threads={{ .Values.sidecars.workers }}
+        {{- end }}
+        {{- if .Values.snapshots.metadata.enabled }}
+        - name: snapshot-metadata
+          image: {{ .Values.sidecars.images.snapshotMetadata | quote }}
+          args: [--csi-address=/csi/csi.sock, --port=50051, --tls-cert=/tls/tls.crt, --tls-key=/tls/tls.key]
+          ports:
+            - {name: metadata, containerPort: 50051}
+          resources: {{ .Values.sidecars.resources | toJson }}
+          {{- include "bowline.unprivileged" . | nindent 10 }}
+          volumeMounts:
+            - {name: socket, mountPath: /csi}
+            - {name: metadata-tls, mountPath: /tls, readOnly: true}
+        {{- end }}
       volumes:
+        {{- if .Values.snapshots.metadata.enabled }}
+        - name: metadata-tls
+          secret: {secretName: {{ .Values.snapshots.metadata.tlsSecret | quote }}, defaultMode: 288}
+        {{- end }}
         - {name: socket, emptyDir: {}}
         - name: tls
           secret: {secretName: {{ .Values.tls.controllerSecret | quote }}, defaultMode: 288}

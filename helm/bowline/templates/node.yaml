@@ -11,7 +11,7 @@
     {{- $reserve := dig "reserve" (ternary "20%" "256Mi" $isOnRootDisk) $pool }}
     {{- $_ := set $pools $name $pool.path }}
     {{- $places = append $places (printf "%s=/pools/%s" $name $name) }}
-    {{- $reserves = append $reserves (printf "%s=%v" $name (ternary $reserve (int64 $reserve) (kindIs "string" $reserve))) }}
+    {{- $reserves = append $reserves (printf "%s=%s" $name (include "bowline.size" $reserve)) }}
     {{- if dig "mountPoint" (not $isOnRootDisk) $pool }}
       {{- $mustBeMounted = append $mustBeMounted $name }}
     {{- end }}
@@ -68,6 +68,7 @@ spec:
             {{- end }}
             - {name: BOWLINE_MAX_VOLUMES, value: {{ $.Values.node.maxVolumes | quote }}}
             - {name: BOWLINE_OVERCOMMIT, value: {{ $.Values.node.overcommit | quote }}}
+            - {name: BOWLINE_TRANSFER_LIMIT, value: {{ include "bowline.size" $.Values.node.transferLimit | quote }}}
             {{- include "bowline.commonEnv" $ | nindent 12 }}
           ports:
             - {name: peer, containerPort: {{ $.Values.node.peerPort }}}

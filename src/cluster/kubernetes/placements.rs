@@ -8,6 +8,7 @@ use kube::api::{DeleteParams, ListParams, ObjectMeta, Preconditions};
 
 use super::{Kubernetes, Result, bounded, is_object_name};
 use crate::DRIVER_NAME;
+use crate::cluster::snapshots::SNAPSHOT_NAMES;
 use crate::pool::{ImageId, Key, Kind, PoolId};
 
 const LABEL: &str = "bowline.csi/placement";
@@ -90,7 +91,9 @@ impl Kubernetes {
         for note in bounded(self.notes.list(&ListParams::default().labels(LABEL))).await? {
             let is_old =
                 note.metadata.creation_timestamp.as_ref().is_some_and(|made| made.0 + SETTLES_AFTER < Timestamp::now());
-            if is_old && self.pool_of_pv(field(&note, "name").unwrap_or_default()).await?.is_some() {
+            let name = field(&note, "name").unwrap_or_default();
+            // A snapshot can go only where its source is, so its note matters only to a caller that errs.
+            if is_old && (name.starts_with(SNAPSHOT_NAMES) || self.pool_of_pv(name).await?.is_some()) {
                 self.remove(note).await?;
             }
         }

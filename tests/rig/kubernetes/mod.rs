@@ -52,7 +52,7 @@ impl Kubernetes {
         let image = |name: &str| format!("localhost/csi-{name}:test");
         let images = json!({
             "provisioner": image("provisioner"), "attacher": image("attacher"), "resizer": image("resizer"),
-            "registrar": image("node-driver-registrar"),
+            "snapshotter": image("snapshotter"), "registrar": image("node-driver-registrar"),
         });
         let mut helm = self.hub.tool("helm");
         helm.args(["upgrade", "--install", "--wait", "--timeout=2m", "--namespace=bowline", "bowline"]).arg(chart());

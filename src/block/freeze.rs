@@ -1,0 +1,91 @@
+//! Two ways to be sure that an image held still: freeze its filesystem, or watch its device.
+
+use std::fs::File;
+use std::sync::mpsc;
+use std::thread::JoinHandle;
+use std::time::Instant;
+
+use nix::errno::Errno;
+
+use super::{LoopDevice, LoopNumber, Mount, Result, sys};
+use crate::os::Context;
+
+/// A frozen filesystem. A thread of its own thaws it when this is dropped or at the deadline,
+/// even if the thread that froze it is stuck on a disk.
+pub struct Frozen {
+    release: mpsc::Sender<()>,
+    watchdog: Option<JoinHandle<Result<bool>>>,
+}
+
+impl Frozen {
+    /// Gives `None` if someone else has it frozen. Their freeze is theirs to lift.
+    pub fn new(mount: &Mount, deadline: Instant) -> Result<Option<Self>> {
+        let root = mount.root()?;
+        match sys::freeze(&root) {
+            Err(Errno::EBUSY) => return Ok(None),
+            frozen => frozen.doing("freeze the filesystem")?,
+        }
+        let (release, released) = mpsc::channel();
+        let watchdog = std::thread::spawn(move || {
+            let is_in_time = released.recv_timeout(deadline.saturating_duration_since(Instant::now())).is_ok();
+            Ok(thaw_root(&root)? && is_in_time)
+        });
+        Ok(Some(Self { release, watchdog: Some(watchdog) }))
+    }
+
+    /// Gives whether it was still frozen until now.
+    pub fn thaw(&mut self) -> Result<bool> {
+        _ = self.release.send(());
+        self.watchdog.take().and_then(|watchdog| watchdog.join().ok()).unwrap_or(Ok(false))
+    }
+}
+
+impl Drop for Frozen {
+    fn drop(&mut self) {
+        if let Err(error) = self.thaw() {
+            tracing::error!(%error, "the filesystem is still frozen");
+        }
+    }
+}
+
+/// Gives whether it was frozen.
+pub fn thaw(mount: &Mount) -> Result<bool> {
+    thaw_root(&mount.root()?)
+}
+
+fn thaw_root(root: &File) -> Result<bool> {
+    match sys::thaw(root) {
+        Err(Errno::EINVAL) => Ok(false),
+        thawed => Ok(thawed.map(|()| true).doing("thaw the filesystem")?),
+    }
+}
+
+/// Notices writes to a device, by the kernel's own counters.
+pub struct WriteWatch {
+    device: LoopNumber,
+    changed_sectors: Option<u64>,
+}
+
+impl WriteWatch {
+    /// First sends what the device's cache holds to the image.
+    pub fn start(device: &LoopDevice) -> Result<Self> {
+        device.file.sync_data().doing(format_args!("flush {}", device.number))?;
+        Ok(Self { device: device.number, changed_sectors: changed_sectors(device.number) })
+    }
+
+    /// False if anything has been written or discarded since the start, or if that cannot be told.
+    pub fn is_untouched(&self) -> bool {
+        // A write is counted when it ends, so those under way must be looked at first.
+        let is_idle = self.device.attribute("inflight").is_some_and(|counts| counts.ends_with(" 0"));
+        is_idle && self.changed_sectors.is_some() && self.changed_sectors == changed_sectors(self.device)
+    }
+}
+
+fn changed_sectors(device: LoopNumber) -> Option<u64> {
+    const WRITTEN: usize = 6;
+    const DISCARDED: usize = 13;
+    device.attribute("queue/iostats").filter(|is_counting| is_counting == "1")?;
+    let counters: Vec<u64> =
+        device.attribute("stat")?.split_whitespace().map(|count| count.parse().ok()).collect::<Option<_>>()?;
+    Some(counters.get(WRITTEN)? + counters.get(DISCARDED)?)
+}

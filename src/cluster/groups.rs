@@ -1,0 +1,168 @@
+//! Group snapshots. No node thaws until every node has its copies, so all were frozen at one instant.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::{join_all, try_join_all};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tonic::Streaming;
+
+use super::peer::ask;
+use super::proto::{GroupProgress, GroupStep};
+use super::{Cluster, Error, Located, Peer, Result, proto};
+use crate::pool::{Group, GroupId, ImageId, Kind};
+use crate::volume::{self, SnapshotSpec};
+
+/// One node's part. Dropping it tells the node to thaw and to keep nothing.
+struct Party {
+    peer: Arc<Peer>,
+    steps: mpsc::UnboundedSender<GroupStep>,
+    progress: Streaming<GroupProgress>,
+}
+
+impl Party {
+    async fn begin(peer: Arc<Peer>, request: proto::SnapshotRequest) -> Result<Self> {
+        let (steps, queued) = mpsc::unbounded_channel();
+        _ = steps.send(GroupStep { begin: Some(request) });
+        let progress = ask!(peer, snapshot_together, UnboundedReceiverStream::new(queued)).await?;
+        Ok(Self { peer, steps, progress })
+    }
+
+    /// Waits until the node has reached its next phase.
+    async fn arrival(&mut self) -> Result<Vec<Located>> {
+        let progress = self.progress.message().await.map_err(|status| self.peer.error_of(&status))?;
+        let made = progress.ok_or(Error::Garbled("no end to a group snapshot"))?.made;
+        made.into_iter().map(|image| Ok(Located { image: image.try_into()?, node: self.peer.name() })).collect()
+    }
+
+    /// Calls the attempt off, and waits until the node has cleaned up.
+    async fn call_off(self) {
+        let Self { steps, mut progress, .. } = self;
+        drop(steps);
+        while let Ok(Some(_)) = progress.message().await {}
+    }
+}
+
+impl Cluster {
+    /// `sources` are distinct. The snapshots come in the order of their sources' ids.
+    pub async fn snapshot_group(&self, name: &str, sources: &[ImageId], max_freeze: Duration) -> Result<Vec<Located>> {
+        let group = Group {
+            id: GroupId::of(name),
+            attempt: uuid::Uuid::new_v4().as_u64_pair().1 >> 11,
+            members: sources.len() as u64,
+        };
+        let mut sources = sources.to_vec();
+        sources.sort();
+        // Named by position, so that the same name with other sources meets this group and is refused.
+        let member = |(index, source)| SnapshotSpec {
+            group: Some(group),
+            ..SnapshotSpec::of(source, format!("{} #{index}", group.id))
+        };
+        let specs: Vec<_> = sources.into_iter().enumerate().map(member).collect();
+        let _turn = self.take_group_turn(group.id)?;
+        try_join_all(specs.iter().map(|spec| self.claim_name(spec))).await?;
+
+        let found = try_join_all(specs.iter().map(|spec| self.find(spec.id()))).await?;
+        let differs = |(spec, found): (&SnapshotSpec, &Option<Located>)| {
+            found.as_ref().is_some_and(|Located { image, .. }| {
+                image.source != Some(spec.source) || image.group.map(|theirs| theirs.members) != Some(group.members)
+            })
+        };
+        if specs.iter().zip(&found).any(differs) {
+            return Err(
+                volume::Error::NameTaken { name: name.into(), difference: "other source volumes".into() }.into()
+            );
+        }
+        let found: Vec<_> = found.into_iter().flatten().collect();
+        if is_whole(&found, group.id) {
+            return Ok(found);
+        }
+        // What an attempt left when its controller died belongs to an instant that has passed.
+        try_join_all(found.iter().map(|part| self.delete_image(part.image.id))).await?;
+        self.take_group(&specs, max_freeze).await
+    }
+
+    fn take_group_turn(&self, id: GroupId) -> Result<impl Drop> {
+        struct Turn<'a>(&'a Cluster, GroupId);
+        impl Drop for Turn<'_> {
+            fn drop(&mut self) {
+                self.0.groups_under_way.lock().remove(&self.1);
+            }
+        }
+        let is_free = self.groups_under_way.lock().insert(id);
+        is_free.then(|| Turn(self, id)).ok_or_else(|| volume::Error::Busy(id.to_string()).into())
+    }
+
+    async fn take_group(&self, specs: &[SnapshotSpec], max_freeze: Duration) -> Result<Vec<Located>> {
+        let mut by_node = BTreeMap::new();
+        for spec in specs {
+            let peer = self.locate(spec.source.pool).await?;
+            by_node.entry(peer.name()).or_insert_with(|| (peer, Vec::new())).1.push(spec.clone());
+        }
+        let mut parties = Vec::new();
+        let both_phases = async {
+            for (peer, specs) in by_node.into_values() {
+                parties.push(Party::begin(peer, proto::SnapshotRequest::new(&specs, max_freeze)).await?);
+            }
+            for _ready_and_then_taken in 0..2 {
+                try_join_all(parties.iter_mut().map(Party::arrival)).await?;
+                parties.iter().for_each(|party| _ = party.steps.send(GroupStep::default()));
+            }
+            Ok(())
+        };
+        if let Err(error) = both_phases.await {
+            join_all(parties.into_iter().map(Party::call_off)).await;
+            return Err(error);
+        }
+
+        let outcomes = join_all(parties.iter_mut().map(Party::arrival)).await;
+        let mut made: Vec<_> = outcomes.iter().flatten().flatten().cloned().collect();
+        made.sort_by_key(|part| part.image.source);
+        // A silent node's part may exist, and its error is the one that makes the caller try again.
+        let Some(error) =
+            outcomes.into_iter().filter_map(Result::err).max_by_key(|error| matches!(error, Error::Silent { .. }))
+        else {
+            return Ok(made);
+        };
+        try_join_all(made.iter().map(|part| self.delete_image(part.image.id))).await?;
+        Err(error)
+    }
+
+    pub async fn group(&self, id: GroupId, members: &[ImageId]) -> Result<Vec<Located>> {
+        let found = self.members_of(id, members).await?;
+        if is_whole(&found, id) { Ok(found) } else { Err(Error::NoSuchGroup(id)) }
+    }
+
+    pub async fn delete_group(&self, id: GroupId, members: &[ImageId]) -> Result<()> {
+        let found = self.members_of(id, members).await?;
+        try_join_all(found.iter().map(|part| self.remove_snapshot(part.image.id))).await.map(drop)
+    }
+
+    /// Those of the group's snapshots that exist. If the caller names none, every pool is searched.
+    async fn members_of(&self, id: GroupId, named: &[ImageId]) -> Result<Vec<Located>> {
+        let is_member = |part: &Located| part.image.group.is_some_and(|group| group.id == id);
+        let mut found: Vec<_> =
+            try_join_all(named.iter().map(|id| self.find(*id))).await?.into_iter().flatten().collect();
+        if !found
+            .iter()
+            .all(|part| is_member(part) && part.image.group.is_some_and(|group| group.members == named.len() as u64))
+        {
+            return Err(Error::WrongMembers(id));
+        }
+        let mut next = named.is_empty().then_some(None);
+        while let Some(after) = next {
+            let page = self.list(Kind::Snapshot, None, after, None).await?;
+            found.extend(page.entries.into_iter().filter(is_member));
+            next = page.next.map(Some);
+        }
+        Ok(found)
+    }
+}
+
+/// Whether these are all the members, and all of one attempt.
+fn is_whole(parts: &[Located], id: GroupId) -> bool {
+    let Some(group) = parts.first().and_then(|first| first.image.group) else { return false };
+    group.id == id && group.members == parts.len() as u64 && parts.iter().all(|part| part.image.group == Some(group))
+}

@@ -1,0 +1,53 @@
+//! Brings a new volume's source within reach of the pool that it is made in.
+
+use tonic::Code;
+
+use super::peer::ask;
+use super::proto::create_request::Origin;
+use super::{Cluster, Located, Result, proto};
+use crate::pool::{ImageId, Key, Kind, PoolId};
+use crate::volume::{DEFAULT_MAX_FREEZE, SnapshotSpec, VolumeSpec};
+
+impl Cluster {
+    /// `exists` says that an earlier call made the volume. Its source may be gone by now.
+    pub(super) async fn create_from(
+        &self,
+        pool: PoolId,
+        spec: &VolumeSpec,
+        source: ImageId,
+        exists: bool,
+    ) -> Result<Located> {
+        // A volume can be cut only where it lies, so a clone that goes elsewhere goes by way of a snapshot.
+        let carrier = (source.kind == Kind::Volume && source.pool != pool).then(|| SnapshotSpec {
+            is_transient: true,
+            ..SnapshotSpec::of(source, format!("\u{1}for {} from {source}", Key::of(&spec.name)))
+        });
+        let attempt = async {
+            if exists {
+                return self.create_in(pool, spec, None).await;
+            }
+            if let Some(carrier) = &carrier {
+                self.take_snapshot(carrier, DEFAULT_MAX_FREEZE).await?;
+            }
+            let origin = self.origin(carrier.as_ref().map_or(source, SnapshotSpec::id), pool).await?;
+            self.create_in(pool, spec, Some(origin)).await
+        };
+        let created = attempt.await;
+        let may_go_on = created.as_ref().is_err_and(|error| error.is(Code::Unavailable) || error.is(Code::Aborted));
+        if let Some(carrier) = carrier.filter(|_| !may_go_on)
+            && let Err(error) = self.delete_image(carrier.id()).await
+        {
+            tracing::warn!(%error, "the snapshot that carried a clone stays until its node sweeps it up");
+        }
+        created
+    }
+
+    async fn origin(&self, source: ImageId, pool: PoolId) -> Result<Origin> {
+        let (holder, target) = (self.locate(source.pool).await?, self.locate(pool).await?);
+        if holder.name() == target.name() {
+            return Ok(Origin::Local(source.to_string()));
+        }
+        let permit = ask!(holder, grant, proto::ImageRequest { id: source.to_string() }).await?;
+        Ok(Origin::Remote(proto::Permit { address: holder.dial_address().into(), ..permit }))
+    }
+}

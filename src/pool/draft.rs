@@ -1,0 +1,119 @@
+//! An image that is being made. It gets its name only once it is whole and durable.
+
+use std::time::SystemTime;
+
+use rustix::fs::OFlags;
+
+use super::{Error, Image, ImageId, Part, Pool, Provisioning, Record, Result};
+use crate::failpoint;
+use crate::os::{Context, together};
+
+/// Leaves nothing behind if it is dropped, unless it was finished or set aside.
+pub struct Draft<'a> {
+    pool: &'a Pool,
+    pub record: Record,
+    pub image: Image,
+    is_kept: bool,
+}
+
+impl Pool {
+    /// Starts an image, with room promised for its size and for `data` bytes that are about to be written.
+    pub fn draft(&self, record: Record, data: u64) -> Result<Draft<'_>> {
+        self.check_size(record.size)?;
+        self.remove(record.id)?;
+        self.ledger.admit(&record, data)?;
+        let image = Image::draft(&self.directory, record.id).inspect_err(|_| self.ledger.forget(record.id))?;
+        let draft = Draft { pool: self, record, image, is_kept: false };
+        failpoint::reached("draft.started");
+        Ok(draft)
+    }
+
+    /// Takes up a draft that was set aside, and how far it had got, if it was to become `wanted`.
+    pub fn resume(&self, wanted: &Record, data: u64) -> Result<Option<(Draft<'_>, u64)>> {
+        let Some(mut record) = super::stored_record(&self.directory, wanted.id)? else { return Ok(None) };
+        let Some(progress) = record.progress.take().filter(|_| record == *wanted) else { return Ok(None) };
+        let Some(file) = self.directory.file(record.id, Part::Draft, OFlags::RDWR)? else { return Ok(None) };
+        let draft = Draft { pool: self, record, image: file.into(), is_kept: false };
+        draft.promise(data)?;
+        Ok(Some((draft, progress)))
+    }
+
+    /// Drafts that were set aside and snapshots that were made for a clone, if untouched since `limit`.
+    pub fn abandoned(&self, limit: SystemTime) -> Vec<ImageId> {
+        let is_old = |id: &ImageId| {
+            let modified =
+                self.directory.metadata(*id, Part::Record).ok().flatten().and_then(|file| file.modified().ok());
+            modified.is_some_and(|modified| modified < limit)
+        };
+        self.ledger.temporary().into_iter().filter(is_old).collect()
+    }
+}
+
+impl Draft<'_> {
+    /// Raises the promise of room for data.
+    pub fn promise(&self, data: u64) -> Result<()> {
+        self.pool.ledger.admit(&self.record, data)
+    }
+
+    /// Gives the image its length and, if it is thick, its blocks.
+    pub fn extend(&self) -> Result<()> {
+        let provisioning = if self.record.is_sealed() { Provisioning::Thin } else { self.record.layout.provisioning };
+        self.pool.ledger.while_allocating(|| self.image.extend(self.record.size, provisioning))
+    }
+
+    /// Shares all of `source`'s blocks, as they are at one instant.
+    pub fn reflink(&self, source: &Image) -> Result<()> {
+        // btrfs reports unwritten space as data in a file that was never itself preallocated.
+        if self.pool.abilities.shares_unwritten {
+            _ = rustix::fs::fallocate(&*self.image, rustix::fs::FallocateFlags::empty(), 0, 4096);
+        }
+        Ok(rustix::fs::ioctl_ficlone(&*self.image, &**source).doing("reflink the image")?)
+    }
+
+    /// Makes everything before `progress` durable, so that a later attempt can go on from there.
+    pub fn checkpoint(&self, progress: u64) -> Result<()> {
+        self.image.sync_data().doing("sync the image")?;
+        let record = Record { progress: Some(progress), ..self.record.clone() };
+        self.pool.commit(&record)?;
+        self.pool.ledger.mark_temporary(record.id);
+        Ok(())
+    }
+
+    /// Keeps the draft, as far as its last checkpoint.
+    pub fn set_aside(mut self) {
+        self.is_kept = true;
+    }
+
+    /// Makes sure that no later attempt builds on the draft, before it is changed in a way that cannot be repeated.
+    pub fn forget_progress(&self) -> Result<()> {
+        self.pool.directory.remove(self.record.id, Part::Record)?;
+        self.pool.directory.sync()
+    }
+
+    pub fn finish(mut self) -> Result<Record> {
+        let (directory, id) = (&self.pool.directory, self.record.id);
+        let (prepared, extended) = together(|| directory.prepare_record(id, &self.record.encode()), || self.extend());
+        extended.and(prepared)?;
+        directory.commit_record(id)?;
+        directory.make_spare(id)?;
+        // If this rename is lost, recovery repeats it.
+        directory.rename(id, Part::Draft, Part::Image)?;
+        self.pool.ledger.enter(&self.record);
+        self.is_kept = true;
+        Ok(self.record.clone())
+    }
+}
+
+impl Drop for Draft<'_> {
+    /// The record goes first, so that it never lacks its image.
+    fn drop(&mut self) {
+        let (pool, id) = (self.pool, self.record.id);
+        let abandon =
+            || -> Result<(), Error> { pool.directory.remove(id, Part::Record).and_then(|()| pool.remove(id)) };
+        if !self.is_kept
+            && let Err(error) = abandon()
+        {
+            tracing::warn!(%error, "a half-made image stays until the pool is next opened");
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! Changed-block tracking: which ranges of a snapshot hold data, and which differ from an earlier one's.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::{Error, Node, Result};
+use crate::block::{delta, extents};
+use crate::os::Context;
+use crate::pool::ImageId;
+
+const DEFAULT_BATCH: usize = 4096;
+/// Keeps a message well under the 4 MiB that gRPC clients accept.
+const LARGEST_BATCH: usize = 65536;
+
+#[derive(Clone, Copy, Debug)]
+pub struct RangeQuery {
+    pub target: ImageId,
+    /// With none, the ranges that hold data are wanted.
+    pub base: Option<ImageId>,
+    pub start: u64,
+    /// The most ranges in one batch, or zero for the default.
+    pub batch: usize,
+}
+
+impl Node {
+    /// Hands `emit` the snapshot's size and the ranges, ascending and at least once, until it gives false.
+    pub async fn ranges(
+        self: &Arc<Self>,
+        RangeQuery { target, base, start, batch }: RangeQuery,
+        emit: impl Fn(u64, Vec<Range<u64>>) -> bool + Send + 'static,
+    ) -> Result<()> {
+        self.read_at_length(target.pool, move |_, pool| {
+            let open = |id| pool.open_to_read(id)?.ok_or(Error::NotFound(id));
+            let ((record, image), base) = (open(target)?, base.map(open).transpose()?);
+            if start > record.size {
+                return Err(Error::PastTheEnd { offset: start, size: record.size });
+            }
+            let within = start..record.size;
+            let ranges: Box<dyn Iterator<Item = _>> = match &base {
+                None => Box::new(extents::data_ranges(&image, within)),
+                Some((base, _)) if base.source != record.source => return Err(Error::UnrelatedSnapshots),
+                Some((earlier, base)) if earlier.shares && record.shares => {
+                    Box::new(delta::by_extents(base, &image, within))
+                }
+                Some((_, base)) => Box::new(delta::by_content(base, &image, within)),
+            };
+
+            let most = if batch == 0 { DEFAULT_BATCH } else { batch.min(LARGEST_BATCH) };
+            let mut ranges = delta::coalesce(ranges).peekable();
+            loop {
+                let found = ranges.by_ref().take(most).collect::<Result<_, _>>().doing("map the snapshot")?;
+                if !emit(record.size, found) || ranges.peek().is_none() {
+                    return Ok(());
+                }
+            }
+        })
+        .await
+    }
+}

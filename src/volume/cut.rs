@@ -1,0 +1,257 @@
+//! Copies volumes as they are at one instant, for snapshots and clones. A copy is whole or is not made.
+
+use std::time::{Duration, Instant, SystemTime};
+
+use super::{Error, Result, Volume};
+use crate::block::copy::{copy_data, data_size};
+use crate::block::freeze::{self, Frozen, WriteWatch};
+use crate::block::mount::Source;
+use crate::block::{Filesystem, LoopDevice, Mount, MountOptions, btrfs};
+use crate::failpoint;
+use crate::os::Context;
+use crate::pool::{Content, Draft, Image, Lock, Overrun, Record};
+use crate::quantity::MIB;
+
+pub const DEFAULT_MAX_FREEZE: Duration = Duration::from_secs(10);
+/// How long an overrun keeps the same attempt from being made again.
+const OVERRUN_COUNTS_FOR: Duration = Duration::from_secs(3600);
+/// In bytes a second. A copy that would fit even at this rate needs no trial.
+const SLOWEST_DISK: f64 = 20e6;
+const TRIAL_SIZE: u64 = 64 * MIB;
+/// A volume that can be neither frozen nor reflinked has to be quiet for this long before it is copied.
+const QUIET_TIME: Duration = Duration::from_millis(50);
+
+/// The points at which the nodes of a group snapshot wait for each other.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Phase {
+    /// Nothing is frozen yet, and nothing is known to stand in the way.
+    Ready,
+    /// The copies are made, and the volumes are still frozen.
+    Taken,
+}
+
+/// Tells the others that this node has reached a phase, and waits for them until the instant given.
+pub type Barrier = Box<dyn FnMut(Phase, Instant) -> bool + Send>;
+
+/// One volume, and the copy that is being made of it.
+pub(super) struct Cut<'a> {
+    source: Volume<'a>,
+    image: Image,
+    pub draft: Draft<'a>,
+    /// Set if the image can be written at all.
+    device: Option<LoopDevice>,
+    /// Set if that is through a mounted filesystem.
+    mount: Option<Mount>,
+    data: u64,
+    frozen: Option<Frozen>,
+    watch: Option<WriteWatch>,
+}
+
+impl<'a> Cut<'a> {
+    /// Finds room for `copy`, which goes into the source's pool.
+    pub fn prepare(mut source: Volume<'a>, mut copy: Record) -> Result<Self> {
+        source.thaw_if_recorded()?;
+        let (pool, device) = (source.pool, source.mapped_device()?);
+        source.replay_btrfs_log(device.as_ref())?;
+        let image = pool.image(&source.record, if device.is_some() { Lock::None } else { Lock::Shared })?;
+        let device = device.filter(|device| !device.is_read_only());
+        let mount = device.as_ref().map(|device| source.live_mount(device)).transpose()?.flatten();
+        // Whatever is written out now need not be while writers wait.
+        match (&mount, &device) {
+            (Some(mount), _) => rustix::fs::syncfs(mount.root()?).doing("sync the filesystem")?,
+            (None, Some(device)) => device.file().sync_data().doing("flush the device")?,
+            (None, None) => {}
+        }
+
+        copy.shares = pool.abilities().reflinks;
+        let data = data_size(&image, source.record.size).doing("measure the image")?;
+        let draft = match copy.shares {
+            true => {
+                source.update(|record| record.shares = true)?;
+                let debt = pool.cost_of_sharing(&source.record, &image)?;
+                pool.draft(copy.clone(), copy.promised_outright() + debt)?
+            }
+            false => pool.draft(copy, data)?,
+        };
+        Ok(Self { source, image, draft, device, mount, data, frozen: None, watch: None })
+    }
+
+    fn reflinks(&self) -> bool {
+        self.draft.record.shares
+    }
+
+    /// How long the volume would stay frozen, going by a trial on its own data if there is doubt.
+    fn estimate(&self, limit: Duration) -> Result<Duration> {
+        let at_worst = Duration::from_secs_f64(self.data as f64 / SLOWEST_DISK);
+        if self.reflinks() || self.mount.is_none() {
+            return Ok(Duration::ZERO);
+        }
+        if at_worst < limit / 2 {
+            return Ok(at_worst);
+        }
+        let started = Instant::now();
+        copy_data(&self.image, &self.draft.image, self.source.record.size, |taken| taken < TRIAL_SIZE)
+            .doing("try a copy")?;
+        let estimate = started.elapsed().mul_f64((self.data as f64 / TRIAL_SIZE as f64).max(1.0));
+        self.draft.image.set_len(0).doing("drop the trial copy")?;
+        Ok(estimate)
+    }
+
+    /// The snapshotter retries for ever, and must not stall a database for nothing each time.
+    fn check_overrun(&self, limit: Duration) -> Result<()> {
+        let applies = |overrun: &&Overrun| {
+            let is_recent = overrun.at.elapsed().is_ok_and(|age| age < OVERRUN_COUNTS_FOR);
+            self.mount.is_some() && is_recent && limit <= overrun.limit && self.data >= overrun.data / 10 * 9
+        };
+        self.source.record.overrun.iter().find(applies).map_or(Ok(()), |overrun| Err(Error::Overran(overrun.limit)))
+    }
+
+    /// `is_alone` says that no other volume has to be caught at the same instant.
+    fn hold_still(&mut self, deadline: Instant, is_alone: bool) -> Result<()> {
+        let Some(device) = &self.device else { return Ok(()) };
+        self.frozen = self.mount.as_ref().map(|mount| Frozen::new(mount, deadline)).transpose()?.flatten();
+        failpoint::reached("cut.frozen");
+        if self.frozen.is_none() && !(is_alone && self.reflinks()) {
+            self.watch = Some(WriteWatch::start(device)?);
+        }
+        Ok(())
+    }
+
+    fn check_unwritten(&self) -> Result<()> {
+        if self.watch.as_ref().is_none_or(WriteWatch::is_untouched) {
+            Ok(())
+        } else {
+            Err(Error::BeingWritten(self.source.record.id))
+        }
+    }
+
+    /// Gives false if the deadline came first.
+    fn take(&mut self, deadline: Option<Instant>) -> Result<bool> {
+        self.draft.record.taken_at = Some(SystemTime::now());
+        if self.reflinks() {
+            return Ok(self.draft.reflink(&self.image).map(|()| true)?);
+        }
+        let size = self.source.record.size;
+        self.data = data_size(&self.image, size).doing("measure the image")?;
+        self.draft.promise(self.data)?;
+        self.draft.image.set_len(size).doing("lengthen the copy")?;
+        let watch = self.watch.as_ref();
+        let proceed =
+            |_| deadline.is_none_or(|deadline| Instant::now() < deadline) && watch.is_none_or(WriteWatch::is_untouched);
+        let is_whole = copy_data(&self.image, &self.draft.image, size, proceed).doing("copy the image")?;
+        self.check_unwritten().map(|()| is_whole)
+    }
+
+    /// Books the blocks that the source now shares. It may have written more since room was found.
+    pub fn settle(self) -> Result<Draft<'a>> {
+        if self.reflinks() {
+            self.source.pool.settle_sharing(&self.source.record, &self.draft)?;
+        }
+        Ok(self.draft)
+    }
+}
+
+/// Takes every cut, such that there is an instant at which all the volumes were as their copies are.
+pub(super) fn take_together(cuts: &mut [Cut], limit: Duration, mut barrier: Option<Barrier>) -> Result<()> {
+    cuts.iter().try_for_each(|cut| cut.check_overrun(limit))?;
+    let estimate = cuts.iter().map(|cut| cut.estimate(limit)).sum::<Result<Duration>>()?;
+    if estimate > limit {
+        return Err(Error::TooSlow { data: cuts.iter().map(|cut| cut.data).sum(), estimate, limit });
+    }
+    let is_alone = cuts.len() == 1 && barrier.is_none();
+    // What cannot be frozen is copied first, and then watched, so that it keeps nobody waiting.
+    for cut in cuts.iter_mut().filter(|cut| cut.mount.is_none()) {
+        cut.hold_still(Instant::now(), is_alone)?;
+        if cut.watch.is_some() {
+            std::thread::sleep(QUIET_TIME);
+        }
+        cut.take(None)?;
+    }
+    let mut meet = |phase, until| barrier.as_mut().is_none_or(|barrier| barrier(phase, until));
+    if !meet(Phase::Ready, Instant::now() + OVERRUN_COUNTS_FOR) {
+        return Err(Error::CalledOff);
+    }
+
+    let outcome = take_frozen(cuts, limit, is_alone, |deadline| meet(Phase::Taken, deadline));
+    let mut thawed = Ok(true);
+    for frozen in cuts.iter_mut().filter_map(|cut| cut.frozen.as_mut()) {
+        thawed = frozen.thaw().and_then(|was_held| thawed.map(|so_far| so_far && was_held));
+    }
+    failpoint::reached("cut.thawed");
+    // If a thaw failed the records keep saying so, and the next start tries again.
+    let were_held = thawed?;
+    for cut in cuts.iter_mut().filter(|cut| cut.mount.is_some()) {
+        let overrun =
+            matches!(outcome, Err(Error::Overran(_))).then(|| Overrun { data: cut.data, limit, at: SystemTime::now() });
+        cut.source.update(|record| (record.frozen, record.overrun) = (false, overrun))?;
+    }
+    outcome.and(if were_held { Ok(()) } else { Err(Error::CalledOff) })
+}
+
+fn take_frozen(cuts: &mut [Cut], limit: Duration, is_alone: bool, meet: impl FnOnce(Instant) -> bool) -> Result<()> {
+    let mut mounted: Vec<_> = cuts.iter_mut().filter(|cut| cut.mount.is_some()).collect();
+    mounted.iter_mut().try_for_each(|cut| cut.source.update(|record| record.frozen = true))?;
+    let deadline = Instant::now() + limit;
+    mounted.iter_mut().try_for_each(|cut| cut.hold_still(deadline, is_alone))?;
+    for cut in &mut mounted {
+        if !cut.take(Some(deadline))? || Instant::now() >= deadline {
+            return Err(Error::Overran(limit));
+        }
+        failpoint::reached("cut.taken");
+    }
+    if !meet(deadline) {
+        return Err(Error::CalledOff);
+    }
+    cuts.iter().try_for_each(Cut::check_unwritten)
+}
+
+impl Volume<'_> {
+    /// A handle on the volume's filesystem, if it is mounted anywhere. It is this device's for certain.
+    fn live_mount(&self, device: &LoopDevice) -> Result<Option<Mount>> {
+        let Content::Filesystem(filesystem) = self.record.content else { return Ok(None) };
+        if self.record.holders.iter().any(|holder| holder.raw) {
+            return Ok(None);
+        }
+        for (path, _) in self.node.devices.mounts(self.record.id)? {
+            if let Some((mount, _)) =
+                Mount::at(&path)?.filter(|(_, source)| *source == Source::Filesystem(device.number()))
+            {
+                return Ok(Some(mount));
+            }
+        }
+        // It may be mounted in another namespace only. Mounting it again reaches the same filesystem.
+        Ok(device.is_mounted()?.then(|| Mount::new(filesystem, device, &MountOptions::default())).transpose()?)
+    }
+
+    /// A copy of a btrfs cannot get its own id before its log is replayed, and cannot be mounted beside
+    /// its source to replay it. So the log of a btrfs that crashed is replayed here, before it is copied.
+    fn replay_btrfs_log(&self, device: Option<&LoopDevice>) -> Result<()> {
+        let is_raw = self.record.holders.iter().any(|holder| holder.raw);
+        if self.record.content != Content::Filesystem(Filesystem::Btrfs)
+            || is_raw
+            || !self.node.devices.mounts(self.record.id)?.is_empty()
+        {
+            return Ok(());
+        }
+        let image = self.pool.image(&self.record, if device.is_some() { Lock::None } else { Lock::Exclusive })?;
+        let replay = |device: &LoopDevice| Mount::new(Filesystem::Btrfs, device, &MountOptions::default()).map(drop);
+        Ok(match device {
+            _ if !btrfs::has_log(&image)? => Ok(()),
+            Some(device) => replay(device),
+            None => self.node.devices.supply.map_briefly(&image, self.record.layout.sector_size, replay),
+        }?)
+    }
+
+    /// Lifts a freeze that a killed driver left.
+    pub(super) fn thaw_if_recorded(&mut self) -> Result<()> {
+        if self.record.frozen {
+            if let Some(device) = self.mapped_device()?
+                && let Some(mount) = self.live_mount(&device)?
+            {
+                freeze::thaw(&mount)?;
+            }
+            self.update(|record| record.frozen = false)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,137 @@
+//! Makes a volume that starts as a copy: of a volume in its pool, or of a snapshot anywhere.
+
+use std::os::unix::fs::FileExt;
+
+use super::cut::{Cut, DEFAULT_MAX_FREEZE, take_together};
+use super::transfer::Remote;
+use super::{Access, Error, Node, Result, Volume, VolumeSpec};
+use crate::block::copy::{Buffer, CHUNK, copy_data, data_size, go_direct};
+use crate::block::{Filesystem, btrfs};
+use crate::failpoint;
+use crate::os::Context;
+use crate::pool::{Content, Draft, ImageId, Kind, Layout, Pool, Record};
+use crate::quantity::MIB;
+
+/// At most this much is sent again after an interruption.
+const CHECKPOINT_EVERY: u64 = 64 * MIB;
+
+/// Where a new volume's data is.
+pub enum Origin {
+    /// A snapshot on this node, or a volume in the same pool.
+    Local(ImageId),
+    Remote(Box<Remote>),
+}
+
+impl VolumeSpec {
+    /// The record of a volume made to this spec from `source`.
+    fn copy_of(&self, id: ImageId, source: &Record) -> Result<Record> {
+        // A claim as large as its source's was rounded up in the same way.
+        let minimum = source.layout.filesystem.map_or(0, Filesystem::minimum_size);
+        if self.size.required > 0 && self.size.required.next_multiple_of(MIB).max(minimum) < source.size {
+            return Err(Error::SmallerThanSource(source.size));
+        }
+        let size = self.size.fit(source.size, "the size of its source")?;
+        let copy = Record { size, ..source.copy(id, self.name.clone()) };
+        let filesystem = self.access.resolve(&copy).map_err(|error| Error::UnfitSource(error.to_string()))?;
+        let (parameters, sector_size) = (self.parameters.clone(), source.layout.sector_size);
+        if parameters.sector_size.is_some_and(|wanted| wanted != sector_size) {
+            return Err(Error::UnfitSource(format!(
+                "its sector size is {sector_size}, and a copy cannot have another"
+            )));
+        }
+        let layout = Layout {
+            provisioning: parameters.provisioning,
+            sector_size,
+            filesystem,
+            mkfs_options: parameters.mkfs_options,
+        };
+        Ok(Record { layout, source: self.source, read_only: self.is_read_only, claim: parameters.claim, ..copy })
+    }
+}
+
+impl Node {
+    pub(super) fn restore(&self, pool: &Pool, id: ImageId, spec: &VolumeSpec, origin: Origin) -> Result<Record> {
+        let draft = match origin {
+            Origin::Local(source) if source.kind == Kind::Volume => self.clone_volume(pool, id, spec, source)?,
+            Origin::Local(source) => self.copy_snapshot(pool, id, spec, source)?,
+            Origin::Remote(remote) => pull(pool, spec.copy_of(id, &remote.record)?, *remote)?,
+        };
+        failpoint::reached("restore.filled");
+        // A raw reader gets the very bytes of its source.
+        if draft.record.content == Content::Filesystem(Filesystem::Btrfs) && spec.access != Access::Raw {
+            draft.forget_progress()?;
+            btrfs::renew_id(&draft.image)?;
+        }
+        Ok(draft.finish()?)
+    }
+
+    fn clone_volume<'a>(
+        &'a self,
+        pool: &'a Pool,
+        id: ImageId,
+        spec: &VolumeSpec,
+        source: ImageId,
+    ) -> Result<Draft<'a>> {
+        let _turn = self.take_turn(source)?;
+        let record = pool.record(source)?.ok_or(Error::NotFound(source))?;
+        let copy = spec.copy_of(id, &record)?;
+        let mut cuts = [Cut::prepare(Volume { node: self, pool, record }, copy)?];
+        take_together(&mut cuts, DEFAULT_MAX_FREEZE, None)?;
+        let [cut] = cuts;
+        cut.settle()
+    }
+
+    fn copy_snapshot<'a>(&self, pool: &'a Pool, id: ImageId, spec: &VolumeSpec, source: ImageId) -> Result<Draft<'a>> {
+        let home = self.pool(source.pool)?;
+        // The lock keeps the snapshot from being deleted meanwhile.
+        let (snapshot, image) = home.open_to_read(source)?.ok_or(Error::NotFound(source))?;
+        let record = Record { shares: pool.can_reflink_from(&home), ..spec.copy_of(id, &snapshot)? };
+        if record.shares {
+            let draft = pool.draft(record, 0)?;
+            draft.reflink(&image)?;
+            return Ok(draft);
+        }
+        let draft = pool.draft(record, data_size(&image, snapshot.size).doing("measure the snapshot")?)?;
+        draft.extend()?;
+        copy_data(&image, &draft.image, snapshot.size, |_| true).doing("copy the snapshot")?;
+        Ok(draft)
+    }
+}
+
+/// If the stream breaks, the draft is kept for the repeated call to go on with.
+fn pull(pool: &Pool, record: Record, remote: Remote) -> Result<Draft<'_>> {
+    let (draft, start) = match pool.resume(&record, remote.data)? {
+        Some(resumed) => resumed,
+        None => (pool.draft(record, remote.data)?, 0),
+    };
+    tracing::info!(from = start, data = remote.data, "pulling");
+    draft.extend()?;
+    go_direct(&draft.image);
+
+    let (mut buffer, mut position, mut unsaved) = (Buffer::default(), start, 0);
+    let mut chunks = (remote.open)(start);
+    let cause = loop {
+        let chunk = match chunks.next() {
+            Some(Ok(chunk)) => chunk,
+            Some(Err(cause)) => break cause,
+            None => break "the stream ended early".into(),
+        };
+        let (length, end) = (chunk.data.len() as u64, chunk.offset.saturating_add(chunk.data.len() as u64));
+        if !chunk.is_intact() || chunk.offset < position || length > CHUNK || end > remote.record.size {
+            break format!("the chunk at byte {} is damaged", chunk.offset);
+        }
+        if length == 0 && end == remote.record.size {
+            return Ok(draft);
+        }
+        buffer.resize(chunk.data.len()).copy_from_slice(&chunk.data);
+        draft.image.write_all_at(&buffer, chunk.offset).doing("write the image")?;
+        (position, unsaved) = (end, unsaved + length);
+        if unsaved >= CHECKPOINT_EVERY {
+            draft.checkpoint(position)?;
+            unsaved = 0;
+        }
+    };
+    draft.checkpoint(position)?;
+    draft.set_aside();
+    Err(Error::TransferBroken { position, cause })
+}

@@ -1,0 +1,115 @@
+//! Takes snapshots, alone or as one node's part of a group.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::cut::{Barrier, Cut, DEFAULT_MAX_FREEZE, take_together};
+use super::parameters::by_known_key;
+use super::{Error, Node, Result, Summary, Volume};
+use crate::pool::{Group, ImageId, Key, Kind, Pool, Record};
+
+const LONGEST_FREEZE: Duration = Duration::from_secs(3600);
+
+#[derive(Clone, Debug)]
+pub struct SnapshotSpec {
+    pub name: String,
+    pub source: ImageId,
+    pub group: Option<Group>,
+    /// Made only to carry a clone elsewhere. It is not listed, and goes by itself if it is forgotten.
+    pub is_transient: bool,
+}
+
+impl SnapshotSpec {
+    pub fn of(source: ImageId, name: String) -> Self {
+        Self { name, source, group: None, is_transient: false }
+    }
+
+    /// A snapshot lies in its source's pool.
+    pub fn id(&self) -> ImageId {
+        ImageId { kind: Kind::Snapshot, pool: self.source.pool, key: Key::of(&self.name) }
+    }
+
+    fn existing(&self, pool: &Pool) -> Result<Option<Record>> {
+        match pool.record(self.id())? {
+            Some(Record { source, .. }) if source != Some(self.source) => Err(self.name_taken()),
+            found => Ok(found),
+        }
+    }
+
+    pub fn name_taken(&self) -> Error {
+        Error::NameTaken { name: self.name.clone(), difference: "another source volume".into() }
+    }
+
+    fn prepare<'a>(self, node: &'a Node, pool: &'a Pool) -> Result<Cut<'a>> {
+        if node.pool_with(Kind::Snapshot, self.id().key).is_some_and(|(other, _)| other != pool.id()) {
+            return Err(self.name_taken());
+        }
+        let record = pool.record(self.source)?.ok_or(Error::NotFound(self.source))?;
+        let copy = record.copy(self.id(), self.name);
+        let copy = Record { group: self.group, transient: self.is_transient, claim: record.claim.clone(), ..copy };
+        Cut::prepare(Volume { node, pool, record }, copy)
+    }
+}
+
+/// Reads a VolumeSnapshotClass's parameters, of which there is one: how long a volume may stay frozen.
+pub fn max_freeze(given: &HashMap<String, String>) -> Result<Duration> {
+    const KEY: &str = "maxFreeze";
+    let Some(text) = by_known_key(given, &[KEY])?.remove(KEY) else { return Ok(DEFAULT_MAX_FREEZE) };
+    let limit = humantime::parse_duration(&text.to_lowercase())
+        .ok()
+        .filter(|limit| !limit.is_zero() && *limit <= LONGEST_FREEZE);
+    limit.ok_or_else(|| Error::BadParameter {
+        key: KEY,
+        problem: format!("{text:?} is not a time up to 1h, such as 10s or 500ms"),
+    })
+}
+
+impl Node {
+    /// Takes the snapshot, or finds that an earlier call did.
+    pub async fn snapshot(self: &Arc<Self>, spec: SnapshotSpec, limit: Duration) -> Result<Summary> {
+        let wanted = spec.clone();
+        // A repeated call must neither wait for the source nor need it to exist.
+        if let Some(existing) = self.in_turn(spec.id(), move |_, pool| wanted.existing(pool)).await? {
+            return Ok(existing.into());
+        }
+        Ok(self.snapshot_together(vec![spec], limit, None).await?.remove(0))
+    }
+
+    /// Takes all of these new snapshots at one instant, or none.
+    pub async fn snapshot_together(
+        self: &Arc<Self>,
+        specs: Vec<SnapshotSpec>,
+        limit: Duration,
+        barrier: Option<Barrier>,
+    ) -> Result<Vec<Summary>> {
+        let Some(first) = specs.first().map(SnapshotSpec::id) else { return Ok(Vec::new()) };
+        let turns = specs.iter().flat_map(|spec| [spec.id(), spec.source]).map(|id| self.take_turn(id));
+        let turns = turns.collect::<Result<Vec<_>>>()?;
+        self.in_pool(first.pool, move |node, _| {
+            let _turns = turns;
+            let pools = specs.iter().map(|spec| node.pool(spec.source.pool)).collect::<Result<Vec<_>>>()?;
+            let mut cuts = Vec::new();
+            for (spec, pool) in specs.into_iter().zip(&pools) {
+                if spec.existing(pool)?.is_some() {
+                    return Err(Error::Busy(spec.id().to_string()));
+                }
+                cuts.push(spec.prepare(node, pool)?);
+            }
+            take_together(&mut cuts, limit, barrier)?;
+
+            let mut made: Vec<Summary> = Vec::new();
+            for cut in cuts {
+                match cut.settle().and_then(|draft| Ok(draft.finish()?)) {
+                    Ok(record) => made.push(record.into()),
+                    Err(error) => {
+                        made.iter().zip(&pools).try_for_each(|(snapshot, pool)| pool.delete(snapshot.id))?;
+                        return Err(error);
+                    }
+                }
+            }
+            Ok(made)
+        })
+        .await
+    }
+}
