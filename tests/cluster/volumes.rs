@@ -111,7 +111,7 @@ pub fn claims_grow_report_usage_and_go_where_there_is_room(cluster: &mut Kuberne
     cluster.create([claim("growing", "bowline", "300Mi"), super::failures::writer("growing", "node-a")]);
     cluster.exec("growing", "dd if=/dev/zero of=/data/large bs=1M count=100 conv=fsync");
     cluster.kubectl(&["patch", "pvc", "growing", "-p", r#"{"spec": {"resources": {"requests": {"storage": "1G"}}}}"#]);
-    cluster.wait_for(&format!("{CLAIMS}/growing"), |claim| claim["status"]["capacity"]["storage"] == "954Mi");
+    cluster.wait_for(&format!("{CLAIMS}/growing"), |claim| claim["status"]["capacity"]["storage"] == "1G");
     eventually("kubelet to report the usage", || {
         let summary = cluster.get("/api/v1/nodes/node-a/proxy/stats/summary")?;
         let usage = &summary["pods"].as_array()?.iter().find(|pod| pod["podRef"]["name"] == "growing")?["volume"][0];
