@@ -1,8 +1,9 @@
 # Everything but `lint` makes loop devices and mounts, and so needs root.
 export PATH := $(CURDIR)/target/tools/bin:$(PATH):$(HOME)/.cargo/bin:/usr/local/go/bin:/usr/sbin:/sbin
+SECONDS := 1200
 SETUP := tests/tools/setup.sh
 
-.PHONY: demo test bench lint root
+.PHONY: demo test soak bench lint root
 
 demo: root
 	$(SETUP) driver
@@ -17,6 +18,11 @@ test: root
 bench: root
 	$(SETUP) driver bench cluster
 	cargo bench --locked --bench bench -- $(ONLY)
+
+soak: root
+	$(SETUP) driver
+	BOWLINE_SOAK_SECONDS=$(SECONDS) cargo test --locked --features failpoints --test driver -- \
+		--nocapture --exact model::random_calls_agree_with_the_model
 
 lint:
 	$(SETUP) lint

@@ -4,6 +4,11 @@
 #[cfg(not(feature = "failpoints"))]
 pub fn reached(_name: &str) {}
 
+#[cfg(not(feature = "failpoints"))]
+pub fn skips(_name: &str) -> bool {
+    false
+}
+
 /// Counts down the number in the file that `BOWLINE_FAILPOINT_FILE` names, and dies at zero as if
 /// by `kill -9`, leaving the name of the point in that file. Without the file nothing happens.
 #[cfg(feature = "failpoints")]
@@ -20,4 +25,11 @@ pub fn reached(name: &str) {
             nix::sys::signal::kill(nix::unistd::getpid(), nix::sys::signal::SIGKILL).expect("die");
         }
     }
+}
+
+/// Whether that file says `skip NAME`. A test takes a step out, to show that it would notice.
+#[cfg(feature = "failpoints")]
+pub fn skips(name: &str) -> bool {
+    let text = || std::fs::read_to_string(std::env::var_os("BOWLINE_FAILPOINT_FILE")?).ok();
+    text().is_some_and(|text| text.strip_prefix("skip ") == Some(name))
 }

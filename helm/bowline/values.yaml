@@ -10,7 +10,7 @@ image:
 #   reserve     space that volumes leave free, as bytes or a percentage
 #   mountPoint  whether path must be the top of a mounted filesystem
 # /var/lib/bowline is taken to be on the root disk: it need not be a mount point, and 20% is reserved so
-# that volumes never cause disk-pressure evictions. Any other path must be one, and reserves 256Mi.
+# that thick volumes never cause disk-pressure evictions. Any other path must be one, and reserves 256Mi.
 pools:
   default:
     path: /var/lib/bowline

@@ -25,3 +25,8 @@ pub fn renew_id(image: &File) -> Result<()> {
     }
     BTRFSTUNE.run(&["-f", "-m", &path_of(image)])
 }
+
+/// The id of the btrfs that holds `file`, if it is on one.
+pub fn id_of(file: &File) -> Option<u128> {
+    super::sys::btrfs_id(file).ok().map(|id| id.as_u128())
+}

@@ -10,13 +10,19 @@ use crate::pool::{Key, PoolId};
 /// Far longer than a creation is retried. After that the volume, if it was made, speaks for itself.
 const KEPT_FOR: Duration = Duration::from_secs(3600);
 
+/// As long as a call can be on its way.
+const FENCED_FOR: Duration = Duration::from_secs(120);
+
 #[derive(Default)]
-pub struct Ballots(Mutex<HashMap<Key, (PoolId, Instant)>>);
+pub struct Ballots {
+    decided: Mutex<HashMap<Key, (PoolId, Instant)>>,
+    fenced: Mutex<HashMap<Key, Instant>>,
+}
 
 impl Ballots {
     /// The first proposal for a name stands.
     pub fn vote(&self, key: Key, proposal: Option<PoolId>) -> Option<PoolId> {
-        let mut decided = self.0.lock();
+        let mut decided = self.decided.lock();
         if decided.len() == decided.capacity() {
             decided.retain(|_, (_, when)| when.elapsed() < KEPT_FOR);
         }
@@ -25,8 +31,19 @@ impl Ballots {
         standing.or(proposal)
     }
 
+    /// Notes that the name is going elsewhere, so that a creation which arrives late makes no second copy.
+    pub fn fence(&self, key: Key) {
+        let mut fenced = self.fenced.lock();
+        fenced.retain(|_, when| when.elapsed() < FENCED_FOR);
+        fenced.insert(key, Instant::now());
+    }
+
+    pub fn is_fenced(&self, key: Key) -> bool {
+        self.fenced.lock().get(&key).is_some_and(|when| when.elapsed() < FENCED_FOR)
+    }
+
     pub fn withdraw(&self, key: Key, pool: PoolId) {
-        let mut decided = self.0.lock();
+        let mut decided = self.decided.lock();
         if decided.get(&key).is_some_and(|(standing, _)| *standing == pool) {
             decided.remove(&key);
         }

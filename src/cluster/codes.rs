@@ -73,7 +73,7 @@ fn of_pool(error: &pool::Error) -> Code {
         | DamagedPool { .. } => Code::Unavailable,
         NewerFormat { .. } | Locked(_) => Code::FailedPrecondition,
         DamagedRecord { .. } | ImageMissing(_) | ImageShort { .. } => Code::DataLoss,
-        Full { .. } => Code::ResourceExhausted,
+        Full { .. } | Overdrawn { .. } => Code::ResourceExhausted,
         TooLarge { .. } => Code::OutOfRange,
     }
 }

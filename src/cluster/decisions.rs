@@ -9,8 +9,8 @@ use super::members::{GRACE, PATIENCE};
 use super::peer::ask;
 use super::wire::parse_optional;
 use super::{Cluster, Locality, Peer, Result, proto};
-use crate::pool::{Key, PoolId};
-use crate::volume::VolumeSpec;
+use crate::pool::{ImageId, Key, Kind, PoolId};
+use crate::volume::{self, VolumeSpec};
 
 impl Cluster {
     /// The pool that an earlier call sent this name to.
@@ -24,7 +24,13 @@ impl Cluster {
         let matters = |peer: &Arc<Peer>| candidates.iter().any(|candidate| Arc::ptr_eq(candidate, peer));
         // Even a lone node is asked about a copy, whose source may be gone by now.
         let voters = if spec.source.is_some() { self.members.all() } else { self.voters() };
-        let mut answers = self.poll(&voters, ballot(Key::of(name), None, false), matters).await;
+        let mut answers = self
+            .poll(
+                &voters,
+                proto::Ballot { pool_name: spec.parameters.pool.clone(), ..ballot(Key::of(name), None, false) },
+                matters,
+            )
+            .await;
         answers.sort_by_key(|answer| answer.as_ref().map_or(2, |vote| u8::from(!vote.is_held)));
         let standing = answers.iter().flatten().find_map(|vote| vote.pool.clone());
         match answers.pop() {
@@ -67,6 +73,17 @@ impl Cluster {
         }
     }
 
+    /// Withdraws a choice that may still be acted on, once its node has promised not to.
+    pub(super) async fn overrule(&self, peer: &Peer, key: Key, pool: PoolId) -> Result<()> {
+        ask!(peer, place, proto::Ballot { fence: true, ..ballot(key, None, false) }).await?;
+        // It may have been made just before the fence.
+        if self.find(ImageId { kind: Kind::Volume, pool, key }).await?.is_some() {
+            return Err(volume::Error::Busy(format!("the volume {key}")).into());
+        }
+        self.withdraw(key, pool).await;
+        Ok(())
+    }
+
     /// A lone node has nobody to disagree with.
     fn voters(&self) -> Vec<Arc<Peer>> {
         Some(self.members.all()).filter(|all| all.len() > 1).unwrap_or_default()
@@ -94,5 +111,5 @@ impl Cluster {
 }
 
 fn ballot(key: Key, pool: Option<PoolId>, withdraw: bool) -> proto::Ballot {
-    proto::Ballot { key: key.to_string(), pool: pool.map(|pool| pool.to_string()), withdraw }
+    proto::Ballot { key: key.to_string(), pool: pool.map(|pool| pool.to_string()), withdraw, ..Default::default() }
 }

@@ -71,7 +71,14 @@ impl Cluster {
     /// Every pool that may hold a volume. Without notes to go by, every node has to have named its own.
     async fn all_pools(&self) -> Result<BTreeSet<PoolId>> {
         if let Some(kubernetes) = &self.kubernetes {
-            return Ok(kubernetes.pool_notes().await?.into_keys().collect());
+            let mut pools: BTreeSet<_> = kubernetes.pool_notes().await?.into_keys().collect();
+            // If the notes were deleted, the next heartbeats write them again.
+            for unnoted in self.members.pools().into_iter().filter(|pool| pools.insert(*pool)).collect::<Vec<_>>() {
+                if let Some(peer) = self.members.of_pool(unnoted) {
+                    peer.noted.lock().await.clear();
+                }
+            }
+            return Ok(pools);
         }
         for peer in self.members.all() {
             if !peer.is_fully_known()

@@ -54,6 +54,7 @@ where
 /// Calls that are polled for ever. Their successes would drown the rest, so they log at debug level.
 fn is_routine(method: &str) -> bool {
     method.ends_with("Capabilities") && !method.starts_with("Validate")
+        || method.ends_with("Health")
         || matches!(method, "Probe" | "GetCapacity" | "NodeGetVolumeStats" | "Describe" | "Place")
 }
 

@@ -61,7 +61,7 @@ impl Members {
     }
 
     /// The peer that last reported the pool.
-    fn of_pool(&self, pool: PoolId) -> Option<Arc<Peer>> {
+    pub fn of_pool(&self, pool: PoolId) -> Option<Arc<Peer>> {
         self.0.read().of_pool(pool).cloned()
     }
 
@@ -114,7 +114,9 @@ impl Cluster {
             return Err(peer.silence(Error::WrongNode { found: answer.node, wanted }));
         }
         let pools = answer.pools.into_iter().map(TryInto::try_into).collect::<Result<_>>()?;
-        Ok(self.members.learn(peer, Report { node: answer.node, pools }))
+        let mut report = Report { node: answer.node, pools };
+        self.vet(peer, &mut report).await?;
+        Ok(self.members.learn(peer, report))
     }
 
     /// Asks nodes until `found` gives something, so a silent one delays only a search that fails.
@@ -139,6 +141,13 @@ impl Cluster {
     /// The node that has the pool. Not finding it is never proof that its volumes are gone.
     pub(super) async fn locate(&self, pool: PoolId) -> Result<Arc<Peer>> {
         let silence = match self.search(|| self.members.of_pool(pool)).await {
+            // Calls would queue behind each other's attempts to connect, and use up their callers' workers.
+            Ok(peer) if peer.is_silent() => {
+                return peer
+                    .within(GRACE, ask!(peer, describe, proto::DescribeRequest::default()))
+                    .await
+                    .map(|_| Arc::clone(&peer));
+            }
             Ok(peer) => return Ok(peer),
             Err(silence) => silence.map(|error| error.to_string()),
         };

@@ -1,11 +1,13 @@
 //! Calls about one existing volume, passed to the node that has its pool.
 
+use std::collections::HashMap;
+
 use tonic::Code;
 
 use super::peer::ask;
 use super::{Cluster, Error, Located, Result, proto};
 use crate::pool::{ImageId, PoolId};
-use crate::volume::{self, Access, Parameters, SizeRange};
+use crate::volume::{self, Access, Ailment, SizeRange};
 
 impl Cluster {
     pub async fn get(&self, id: ImageId) -> Result<Located> {
@@ -86,11 +88,28 @@ impl Cluster {
         Ok(ask!(peer, expand, proto::ExpandRequest { id: id.to_string(), size: Some(size.into()) }).await?.bytes)
     }
 
+    /// A volume whose pool cannot be reached is unwell, which is an answer and not an error.
+    pub async fn health(&self, id: ImageId) -> Result<Vec<Ailment>> {
+        let asked = async {
+            let peer = self.locate(id.pool).await?;
+            ask!(peer, health, proto::ImageRequest { id: id.to_string() }).await
+        };
+        match asked.await {
+            Err(error) if error.is(Code::Unavailable) => Ok(vec![Ailment::out_of_reach(error.to_string())]),
+            answer => Ok(answer?.ailments.into_iter().map(Into::into).collect()),
+        }
+    }
+
     /// Why the volume cannot be used like this, if it cannot.
-    pub async fn objection(&self, id: ImageId, accesses: &[Access], parameters: Parameters) -> Result<Option<String>> {
+    pub async fn objection(
+        &self,
+        id: ImageId,
+        accesses: &[Access],
+        parameters: HashMap<String, String>,
+    ) -> Result<Option<String>> {
         let peer = self.locate(id.pool).await?;
         let accesses = accesses.iter().copied().map(Into::into).collect();
-        let request = proto::ValidateRequest { id: id.to_string(), accesses, parameters: parameters.given };
+        let request = proto::ValidateRequest { id: id.to_string(), accesses, parameters };
         Ok(ask!(peer, validate, request).await?.objection)
     }
 }

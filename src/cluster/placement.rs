@@ -47,7 +47,8 @@ impl Cluster {
             (Some((pool, _)), _) => pool,
             (None, None) => self.choose_pool(&spec.parameters, planned, locality, None).await?,
             (None, Some(source)) => {
-                let size = if spec.is_read_only { 0 } else { planned.max(self.get(source).await?.image.size) };
+                let size = planned.max(self.check_source(spec, source).await?);
+                let size = if spec.is_read_only { 0 } else { size };
                 self.choose_pool(&spec.parameters, size, locality, Some(source.pool)).await?
             }
         };
@@ -91,8 +92,7 @@ impl Cluster {
             let difference = format!("another pool, on node {:?}", peer.name());
             return Err(volume::Error::NameTaken { name: spec.name.clone(), difference }.into());
         }
-        self.withdraw(id.key, pool).await;
-        Ok(None)
+        self.overrule(&peer, id.key, pool).await.map(|()| None)
     }
 
     pub(super) async fn create_in(
@@ -136,10 +136,13 @@ impl Cluster {
         near: Option<PoolId>,
     ) -> Result<PoolId> {
         let candidates = self.candidates(locality);
-        // With no choice to make, the node's own admission is the only check needed.
+        // With no choice to make, the node's own admission is the only check needed. But a scheduler has
+        // a choice, and a copy must not be cut for a pool that has no room for it.
         if let [only] = &candidates[..]
             && !only.is_silent()
+            && self.kubernetes.is_none()
             && let Some(pool) = only.report().and_then(|report| report.pool(&parameters.pool)?.id)
+            && near.is_none_or(|near| near == pool)
         {
             return Ok(pool);
         }
@@ -163,7 +166,11 @@ impl Cluster {
             return Ok(None);
         };
         match &pool.problem {
-            Some(problem) => Err(Error::Refused { code: Code::Unavailable, message: problem.clone() }),
+            // Kubernetes' notes show that the volume is not there, so its pod may as well go elsewhere.
+            Some(problem) => {
+                let code = if self.kubernetes.is_some() { Code::ResourceExhausted } else { Code::Unavailable };
+                Err(Error::Refused { code, message: problem.clone() })
+            }
             None => Ok(pool.id.zip(pool.room)),
         }
     }

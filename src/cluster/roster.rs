@@ -8,6 +8,7 @@ use futures::StreamExt;
 
 use super::kubernetes::{Kubernetes, Plugin, PoolNote};
 use super::members::gather;
+use super::peer::Report;
 use super::{Cluster, Peer, Result, Tls, network};
 use crate::pool::PoolId;
 use crate::volume::Node;
@@ -84,6 +85,39 @@ impl Cluster {
             tokio::time::sleep(retry).await;
             retry = SLOWEST_RETRY.min(retry * 2);
         }
+    }
+
+    /// Strikes out the pools that a node newly reports but that the notes give to another, or to nobody.
+    /// A cloned machine brings a copy of its original's pool, and must not take over while that is silent.
+    pub(super) async fn vet(&self, peer: &Peer, report: &mut Report) -> Result<()> {
+        let is_new = |id: &PoolId| peer.report().is_none_or(|before| !before.has(*id));
+        let Some(kubernetes) =
+            self.kubernetes.as_ref().filter(|_| report.pools.iter().filter_map(|pool| pool.id).any(|id| is_new(&id)))
+        else {
+            return Ok(());
+        };
+        let notes = kubernetes.pool_notes().await?;
+        for pool in &mut report.pools {
+            let Some(id) = pool.id.filter(is_new) else { continue };
+            let problem = match notes.get(&id) {
+                Some(PoolNote::Retired) => {
+                    format!("pool {id} is retired; to use it, remove its key from bowline-pools")
+                }
+                Some(PoolNote::Seen { node, node_uid, .. }) if *node != report.node => {
+                    let has_let_go =
+                        self.members.of_node(node).and_then(|home| home.report()).is_some_and(|home| !home.has(id));
+                    if has_let_go || kubernetes.node_uid(node).await?.as_ref() != Some(node_uid) {
+                        continue;
+                    }
+                    format!(
+                        "pool {id} belongs to node {node:?}; if its disk has moved, delete that Node, and if this is a copy, empty it"
+                    )
+                }
+                _ => continue,
+            };
+            (pool.id, pool.room, pool.problem) = (None, None, Some(problem));
+        }
+        Ok(())
     }
 
     /// Writes down where a node's pools are, once for each plugin and pool.

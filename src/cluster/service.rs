@@ -10,8 +10,8 @@ use super::proto::{self, create_request, peer_server};
 use super::streams::{self, Outgoing, outgoing};
 use super::wire::{self, parse, parse_optional};
 use super::{Error, Result, Role, Tls};
-use crate::pool::Kind;
-use crate::volume::{Chunk, Node, Origin, Parameters, VolumeSpec};
+use crate::pool::{Key, Kind};
+use crate::volume::{self, Chunk, Node, Origin, Parameters, VolumeSpec};
 
 /// Marks an error as the node's own word. Any other failure leaves the outcome unknown.
 pub const ANSWERED: &str = "bowline-answered";
@@ -74,6 +74,13 @@ impl peer_server::Peer for PeerService {
                 self.ballots.withdraw(key, pool);
             }
             let held = self.node.pool_with(Kind::Volume, key).map(|(pool, _)| pool);
+            if held.is_none() {
+                self.node.check_opened(&ballot.pool_name)?;
+            }
+            if ballot.fence {
+                self.node.check_idle(Kind::Volume, key)?;
+                self.ballots.fence(key);
+            }
             let pool = held.or_else(|| self.ballots.vote(key, proposal));
             Ok(proto::Vote { pool: pool.map(|pool| pool.to_string()), is_held: held.is_some() })
         })
@@ -90,6 +97,12 @@ impl peer_server::Peer for PeerService {
                 source: parse_optional(request.source)?,
                 is_read_only: request.is_read_only,
             };
+            // Nothing is awaited between this and taking the volume's turn, so a fence comes before or after both.
+            if self.ballots.is_fenced(Key::of(&spec.name))
+                && self.node.pool_with(Kind::Volume, Key::of(&spec.name)).is_none()
+            {
+                return Err(volume::Error::Busy(format!("{:?}", spec.name)).into());
+            }
             let origin = request.origin.map(|origin| self.origin(origin)).transpose()?;
             Ok(self.node.create(parse(&request.pool)?, spec, origin).await?.into())
         })
@@ -125,6 +138,14 @@ impl peer_server::Peer for PeerService {
             let parameters = (!request.parameters.is_empty()).then(|| Parameters::parse(&request.parameters));
             let objection = self.node.objection(parse(&request.id)?, accesses, parameters.transpose()?).await?;
             Ok(proto::Verdict { objection })
+        })
+        .await
+    }
+
+    async fn health(&self, request: Request<proto::ImageRequest>) -> Reply<proto::Ailments> {
+        self.answer(request, async |request| {
+            let ailments = self.node.volume_health(parse(&request.id)?).await?;
+            Ok(proto::Ailments { ailments: ailments.into_iter().map(Into::into).collect() })
         })
         .await
     }

@@ -5,8 +5,9 @@ use tonic::Code;
 use super::peer::ask;
 use super::proto::create_request::Origin;
 use super::{Cluster, Located, Result, proto};
+use crate::block::Filesystem;
 use crate::pool::{ImageId, Key, Kind, PoolId};
-use crate::volume::{DEFAULT_MAX_FREEZE, SnapshotSpec, VolumeSpec};
+use crate::volume::{self, DEFAULT_MAX_FREEZE, SnapshotSpec, VolumeSpec};
 
 impl Cluster {
     /// `exists` says that an earlier call made the volume. Its source may be gone by now.
@@ -40,6 +41,14 @@ impl Cluster {
             tracing::warn!(%error, "the snapshot that carried a clone stays until its node sweeps it up");
         }
         created
+    }
+
+    /// Gives the source's size. What is sure to be refused is refused now, before anything is frozen for it.
+    pub(super) async fn check_source(&self, spec: &VolumeSpec, source: ImageId) -> Result<u64> {
+        let size = self.get(source).await?.image.size;
+        spec.size.for_copy(size, Filesystem::Xfs.minimum_size())?;
+        let unfit = self.objection(source, &[spec.access], Default::default()).await?;
+        unfit.map_or(Ok(size), |objection| Err(volume::Error::UnfitSource(objection).into()))
     }
 
     async fn origin(&self, source: ImageId, pool: PoolId) -> Result<Origin> {

@@ -3,10 +3,11 @@
 use std::str::FromStr;
 use std::time::Duration;
 
+use super::proto::ailments;
 use super::proto::snapshot_request::Member;
 use super::{Error, Result, proto};
 use crate::pool::{Group, Room};
-use crate::volume::{self, Access, PoolReport, RangeQuery, SizeRange, SnapshotSpec, Summary};
+use crate::volume::{self, Access, Ailment, PoolReport, RangeQuery, Severity, SizeRange, SnapshotSpec, Summary};
 
 pub fn parse<T: FromStr>(text: &str) -> Result<T> {
     text.parse().map_err(|_| Error::Garbled("a malformed id"))
@@ -108,6 +109,28 @@ impl TryFrom<proto::RangeQuery> for RangeQuery {
 
     fn try_from(proto::RangeQuery { target, base, start, batch }: proto::RangeQuery) -> Result<Self> {
         Ok(Self { target: parse(&target)?, base: parse_optional(base)?, start, batch: batch as usize })
+    }
+}
+
+impl From<Ailment> for ailments::Ailment {
+    fn from(Ailment { severity, reason, message }: Ailment) -> Self {
+        let severity = match severity {
+            Severity::Degraded => ailments::Severity::Degraded,
+            Severity::Inaccessible => ailments::Severity::Inaccessible,
+            Severity::DataLoss => ailments::Severity::DataLoss,
+        };
+        Self { severity: severity.into(), reason, message }
+    }
+}
+
+impl From<ailments::Ailment> for Ailment {
+    fn from(ailment: ailments::Ailment) -> Self {
+        let severity = match ailment.severity() {
+            ailments::Severity::Degraded => Severity::Degraded,
+            ailments::Severity::Inaccessible => Severity::Inaccessible,
+            ailments::Severity::DataLoss => Severity::DataLoss,
+        };
+        Self { severity, reason: ailment.reason, message: ailment.message }
     }
 }
 

@@ -28,6 +28,7 @@ impl Controller for ControllerService {
         let mut rpcs = vec![
             Rpc::CreateDeleteVolume,
             Rpc::GetVolume,
+            Rpc::GetVolumeHealth,
             Rpc::ListVolumes,
             Rpc::GetCapacity,
             Rpc::ExpandVolume,
@@ -122,7 +123,8 @@ impl Controller for ControllerService {
         parse::no_mutable_parameters(&request.mutable_parameters)?;
 
         let accesses: Result<Vec<_>, Status> = capabilities.iter().map(|capability| capability.access(true)).collect();
-        let objection = self.cluster.objection(id.existing()?, accesses.as_deref().unwrap_or(&[]), parameters).await?;
+        let objection =
+            self.cluster.objection(id.existing()?, accesses.as_deref().unwrap_or(&[]), parameters.given).await?;
         let objection = accesses.err().map(|status| status.message().to_owned()).or(objection);
         let confirmed = objection.is_none().then_some(proto::validate_volume_capabilities_response::Confirmed {
             volume_context: request.volume_context,
@@ -141,6 +143,16 @@ impl Controller for ControllerService {
         let volume = Some(render::volume(&found));
         let status = proto::controller_get_volume_response::VolumeStatus { published_node_ids: found.image.holders };
         reply(proto::ControllerGetVolumeResponse { volume, status: Some(status) })
+    }
+
+    async fn controller_get_volume_health(
+        &self,
+        request: Request<proto::ControllerGetVolumeHealthRequest>,
+    ) -> Reply<proto::ControllerGetVolumeHealthResponse> {
+        let id = parse::volume_id(&request.get_ref().volume_id)?.existing()?;
+        reply(proto::ControllerGetVolumeHealthResponse {
+            volume_health: render::volume_health(id, self.cluster.health(id).await?),
+        })
     }
 
     async fn list_volumes(&self, request: Request<proto::ListVolumesRequest>) -> Reply<proto::ListVolumesResponse> {

@@ -2,6 +2,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use tonic::{Request, Status};
+use tracing::Instrument;
 
 use super::parse::{self, GivenId};
 use super::proto::group_controller_service_capability::{self as capability, rpc::Type as Rpc};
@@ -61,7 +62,12 @@ impl GroupController for GroupService {
         parse::required("source_volume_ids", sources.first())?;
         let max_freeze = parse::max_freeze(&request.parameters)?;
         let sources = sources.iter().map(GivenId::existing).collect::<Result<Vec<_>, _>>()?;
-        let members = self.cluster.snapshot_group(&name, &sources, max_freeze).await?;
+        // It goes on if the caller gives up. Otherwise a long copy would start again at each retry.
+        let (cluster, own_name) = (Arc::clone(&self.cluster), name.clone());
+        let work = tokio::spawn(
+            async move { cluster.snapshot_group(&own_name, &sources, max_freeze).await }.in_current_span(),
+        );
+        let members = work.await.map_err(|error| Status::internal(error.to_string()))??;
         reply(proto::CreateVolumeGroupSnapshotResponse { group_snapshot: render_group(GroupId::of(&name), &members) })
     }
 

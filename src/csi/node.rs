@@ -19,7 +19,14 @@ impl node_server::Node for NodeService {
         &self,
         _: Request<proto::NodeGetCapabilitiesRequest>,
     ) -> Reply<proto::NodeGetCapabilitiesResponse> {
-        let rpcs = [Rpc::StageUnstageVolume, Rpc::GetVolumeStats, Rpc::ExpandVolume, Rpc::SingleNodeMultiWriter];
+        let rpcs = [
+            Rpc::StageUnstageVolume,
+            Rpc::GetVolumeStats,
+            Rpc::ExpandVolume,
+            Rpc::SingleNodeMultiWriter,
+            Rpc::GetVolumeHealth,
+            Rpc::GetStorageHealth,
+        ];
         let kinds = rpcs.into_iter().map(|rpc| capability::Type::Rpc(capability::Rpc { r#type: rpc.into() }));
         let capabilities = kinds.map(|kind| proto::NodeServiceCapability { r#type: Some(kind) }).collect();
         reply(proto::NodeGetCapabilitiesResponse { capabilities })
@@ -99,6 +106,24 @@ impl node_server::Node for NodeService {
         let range = parse::size_range(request.capacity_range)?;
         let size = self.node.expand_mounted(id.existing()?, path, range).await?;
         reply(proto::NodeExpandVolumeResponse { capacity_bytes: signed(size) })
+    }
+
+    async fn node_get_volume_health(
+        &self,
+        request: Request<proto::NodeGetVolumeHealthRequest>,
+    ) -> Reply<proto::NodeGetVolumeHealthResponse> {
+        let id = parse::volume_id(&request.get_ref().volume_id)?.existing()?;
+        reply(proto::NodeGetVolumeHealthResponse {
+            volume_health: render::volume_health(id, self.node.volume_health(id).await?),
+        })
+    }
+
+    async fn node_get_storage_health(
+        &self,
+        _: Request<proto::NodeGetStorageHealthRequest>,
+    ) -> Reply<proto::NodeGetStorageHealthResponse> {
+        let backend_health = self.node.pool_health().await.into_iter().map(render::pool_health).collect();
+        reply(proto::NodeGetStorageHealthResponse { backend_health })
     }
 
     async fn node_get_volume_stats(

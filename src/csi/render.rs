@@ -1,9 +1,11 @@
 //! Domain types as CSI messages.
 
 use super::proto;
+use super::proto::node_get_storage_health_response::StorageBackendHealth;
 use super::proto::volume_content_source::{SnapshotSource, Type as Source, VolumeSource};
 use crate::cluster::{Located, TOPOLOGY_KEY, topology_value};
-use crate::pool::Kind;
+use crate::pool::{ImageId, Kind};
+use crate::volume::{Ailment, Severity};
 
 pub fn signed(count: u64) -> i64 {
     count.try_into().unwrap_or(i64::MAX)
@@ -41,4 +43,24 @@ pub fn snapshot(Located { image, .. }: &Located) -> proto::Snapshot {
         group_snapshot_id: image.group.map(|group| group.id.to_string()).unwrap_or_default(),
         accessible_topology: Vec::new(),
     }
+}
+
+pub fn volume_health(id: ImageId, ailments: impl IntoIterator<Item = Ailment>) -> Option<proto::VolumeHealth> {
+    let entry = |Ailment { severity, reason, message }| {
+        let status = match severity {
+            Severity::Degraded => proto::VolumeHealthErrorType::Degraded,
+            Severity::Inaccessible => proto::VolumeHealthErrorType::Inaccessible,
+            Severity::DataLoss => proto::VolumeHealthErrorType::DataLoss,
+        };
+        proto::volume_health::VolumeHealthEntry { status: status.into(), reason, message }
+    };
+    Some(proto::VolumeHealth { volume_id: id.to_string(), health_statuses: ailments.into_iter().map(entry).collect() })
+}
+
+pub fn pool_health(Ailment { severity, reason, message }: Ailment) -> StorageBackendHealth {
+    let status = match severity {
+        Severity::Degraded => proto::StorageHealthErrorType::StorageDegraded,
+        Severity::Inaccessible | Severity::DataLoss => proto::StorageHealthErrorType::StorageUnreachable,
+    };
+    StorageBackendHealth { status: status.into(), reason, message, volume_capability: None }
 }

@@ -19,6 +19,7 @@ pub struct Abilities {
     /// Whether a reflink shares even blocks that were never written, as on btrfs.
     pub(super) shares_unwritten: bool,
     pub largest_file: u64,
+    pub(super) is_tried: bool,
 }
 
 impl Abilities {
@@ -26,12 +27,19 @@ impl Abilities {
     pub(super) fn probe(directory: &Directory) -> Self {
         const NAMES: [&str; 2] = ["probe", "probe-copy"];
         let files = NAMES.map(|name| directory.open_named(name, OFlags::RDWR | OFlags::CREATE | OFlags::TRUNC));
-        let mut found =
-            Self { reserves: true, reflinks: false, shares_unwritten: false, largest_file: (1 << 63) - MIB };
+        let mut found = Self {
+            reserves: true,
+            reflinks: false,
+            shares_unwritten: false,
+            largest_file: (1 << 63) - MIB,
+            is_tried: false,
+        };
         let is_allocated = |file: &File| file.metadata().is_ok_and(|metadata| metadata.blocks() * 512 >= MIB);
         if let [Ok(file), Ok(copy)] = &files {
             found.largest_file = largest_file(file);
-            found.reserves = match rustix::fs::fallocate(file, FallocateFlags::empty(), 0, MIB) {
+            let allocated = rustix::fs::fallocate(file, FallocateFlags::empty(), 0, MIB);
+            found.is_tried = matches!(allocated, Ok(()) | Err(Errno::OPNOTSUPP));
+            found.reserves = match allocated {
                 Ok(()) => is_allocated(file),
                 Err(errno) => errno != Errno::OPNOTSUPP,
             };

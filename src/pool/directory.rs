@@ -178,7 +178,7 @@ impl Directory {
     }
 
     pub fn sync(&self) -> Result<()> {
-        let synced = self.handle.sync_all();
+        let synced = if failpoint::skips("directory.sync") { Ok(()) } else { self.handle.sync_all() };
         self.unsynced.store(synced.is_err(), Ordering::Release);
         Ok(synced.doing(format_args!("sync {:?}", self.path))?)
     }

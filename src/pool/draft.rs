@@ -64,7 +64,7 @@ impl Draft<'_> {
     /// Shares all of `source`'s blocks, as they are at one instant.
     pub fn reflink(&self, source: &Image) -> Result<()> {
         // btrfs reports unwritten space as data in a file that was never itself preallocated.
-        if self.pool.abilities.shares_unwritten {
+        if self.pool.abilities().shares_unwritten {
             _ = rustix::fs::fallocate(&*self.image, rustix::fs::FallocateFlags::empty(), 0, 4096);
         }
         Ok(rustix::fs::ioctl_ficlone(&*self.image, &**source).doing("reflink the image")?)

@@ -43,6 +43,8 @@ pub enum Error {
     Locked(ImageId),
     #[error("pool {pool:?} has room for {}, not {}; free some space or use another pool", Bytes(*.room), Bytes(*.wanted))]
     Full { pool: String, wanted: u64, room: u64 },
+    #[error("pool {pool:?} is {} short of what it has promised and reserved; free some space", Bytes(*.short))]
+    Overdrawn { pool: String, short: u64 },
     #[error("{} is more than the largest file this pool's filesystem can hold, {}", Bytes(*.size), Bytes(*.largest))]
     TooLarge { size: u64, largest: u64 },
 }

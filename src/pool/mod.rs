@@ -23,6 +23,7 @@ mod space;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use rustix::fs::OFlags;
 
 pub use abilities::Abilities;
@@ -35,6 +36,8 @@ pub use image::{Image, Lock};
 pub use record::{Claim, Content, FORMAT, Group, Holder, Layout, Overrun, Provisioning, Record};
 use space::Ledger;
 pub use space::{Disks, Reserve, Room};
+
+use crate::os::Context;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -52,7 +55,7 @@ pub struct Pool {
     identity: Identity,
     directory: Arc<Directory>,
     ledger: Ledger,
-    abilities: Abilities,
+    abilities: Mutex<Abilities>,
 }
 
 impl Pool {
@@ -61,7 +64,7 @@ impl Pool {
     pub fn open(settings: &Settings, expected: Option<PoolId>, disks: &Disks) -> Result<(Self, Vec<Record>)> {
         let identity = Identity::acquire(settings, expected)?;
         let directory = Arc::new(Directory::open(&settings.path.join(identity::IMAGES))?);
-        let abilities = Abilities::probe(&directory);
+        let abilities = Mutex::new(Abilities::probe(&directory));
         let ledger = Ledger::new(disks, Arc::clone(&directory), settings)?;
         let pool = Self { identity, directory, ledger, abilities };
         let attached = pool.recover()?;
@@ -72,8 +75,13 @@ impl Pool {
         self.identity.id
     }
 
+    /// If the pool was full or read-only when they were last tried, they are tried again.
     pub fn abilities(&self) -> Abilities {
-        self.abilities
+        let mut abilities = self.abilities.lock();
+        if !abilities.is_tried {
+            *abilities = Abilities::probe(&self.directory);
+        }
+        *abilities
     }
 
     /// Whether `path` still leads to this pool, on a filesystem that answers.
@@ -92,7 +100,21 @@ impl Pool {
     }
 
     pub fn room(&self) -> Result<Room> {
-        Ok(self.ledger.room()?.at_most(self.abilities.largest_file))
+        Ok(self.ledger.room()?.at_most(self.abilities().largest_file))
+    }
+
+    /// Whether writing to the image may take new blocks.
+    pub fn needs_space(&self, id: ImageId) -> bool {
+        self.ledger.needs_space(id)
+    }
+
+    pub fn check_space(&self) -> Result<()> {
+        self.ledger.check_reserve()
+    }
+
+    /// Makes the smallest possible write. It hangs if the disk does.
+    pub fn check_writable(&self) -> Result<()> {
+        Ok(self.directory.handle.set_modified(std::time::SystemTime::now()).doing("write to the pool")?)
     }
 
     /// Gives `None` only if neither a record nor an image is there.
@@ -180,7 +202,7 @@ impl Pool {
 
     /// Allocates whatever a thick image has lost, for instance in being copied. A full pool is no error.
     pub fn replenish(&self, record: &Record, image: &Image) {
-        if record.promised_outright() > 0 && self.abilities.reserves {
+        if record.promised_outright() > 0 && self.abilities().reserves {
             if let Err(error) = image.fill_holes(record.size) {
                 tracing::warn!(%error, "the volume is not fully allocated");
             }
@@ -189,7 +211,7 @@ impl Pool {
     }
 
     fn check_size(&self, size: u64) -> Result<()> {
-        let largest = self.abilities.largest_file;
+        let largest = self.abilities().largest_file;
         if size > largest { Err(Error::TooLarge { size, largest }) } else { Ok(()) }
     }
 }

@@ -7,13 +7,13 @@ use crate::os::Context;
 
 impl Pool {
     pub fn can_reflink_from(&self, other: &Pool) -> bool {
-        self.abilities.reflinks && self.ledger.shares_disk_with(&other.ledger)
+        self.abilities().reflinks && self.ledger.shares_disk_with(&other.ledger)
     }
 
     /// How much more the pool would owe the volume if its image were reflinked now.
     pub fn cost_of_sharing(&self, record: &Record, image: &Image) -> Result<u64> {
         let would_be_shared =
-            |extent: &Extent| !extent.is_shared && (!extent.is_unwritten || self.abilities.shares_unwritten);
+            |extent: &Extent| !extent.is_shared && (!extent.is_unwritten || self.abilities().shares_unwritten);
         let bytes = extents::total(image, would_be_shared).doing("map the image")?;
         Ok(match record.layout.provisioning {
             _ if record.is_sealed() => 0,
@@ -24,7 +24,9 @@ impl Pool {
 
     /// Replaces that estimate with the facts, and fails if some volume could now run out of space.
     pub fn settle_sharing(&self, source: &Record, copy: &Draft) -> Result<()> {
-        self.ledger.enter(source);
+        if !source.is_sealed() {
+            self.ledger.enter(source);
+        }
         copy.promise(0)?;
         self.ledger.check_solvent()
     }

@@ -17,7 +17,7 @@ use parking_lot::{Mutex, RwLock};
 use rustix::fs::OFlags;
 
 use super::{Directory, Error, ImageId, Kind, Part, Provisioning, Record, Result, Settings};
-use crate::block::extents;
+use crate::block::{btrfs, extents};
 use crate::os::{Context, patiently};
 use crate::quantity::{Bytes, MIB};
 
@@ -67,9 +67,9 @@ impl Room {
     }
 }
 
-/// The books of every filesystem that holds a pool, by device number.
+/// The books of every filesystem that holds a pool, by device number or btrfs id.
 #[derive(Default)]
-pub struct Disks(Mutex<HashMap<u64, Arc<Disk>>>);
+pub struct Disks(Mutex<HashMap<u128, Arc<Disk>>>);
 
 #[derive(Default)]
 struct Disk {
@@ -106,6 +106,8 @@ struct Promise {
 #[derive(Clone, Copy, Default)]
 struct Totals {
     thick_debt: i128,
+    /// The part of that which is owed for shared blocks, and so cannot be allocated in advance.
+    shared_debt: i128,
     thin_promised: i128,
     thin_owned: i128,
 }
@@ -119,6 +121,9 @@ impl Books {
         for (sign, promise) in [(-1, old), (1, promise)] {
             let Some(promise) = promise else { continue };
             self.totals.thick_debt += sign * i128::from(promise.debt());
+            if promise.shares && promise.size > 0 && promise.provisioning == Provisioning::Thick {
+                self.totals.shared_debt += sign * i128::from(promise.debt());
+            }
             if promise.provisioning == Provisioning::Thin {
                 self.totals.thin_promised += sign * i128::from(promise.size);
                 self.totals.thin_owned += sign * i128::from(promise.owned.min(promise.size));
@@ -160,6 +165,8 @@ pub(super) struct Ledger {
 impl Ledger {
     pub fn new(disks: &Disks, directory: Arc<Directory>, settings: &Settings) -> Result<Self> {
         let device = directory.handle.metadata().doing("inspect the pool")?.dev();
+        // Each btrfs subvolume has a device number of its own.
+        let device = btrfs::id_of(&directory.handle).unwrap_or(device.into());
         Ok(Self { disk: Arc::clone(disks.0.lock().entry(device).or_default()), directory, settings: settings.clone() })
     }
 
@@ -267,8 +274,25 @@ impl Ledger {
     pub fn check_solvent(&self) -> Result<()> {
         self.with_fresh_figures(|| {
             let (totals, free, _) = self.figures()?;
-            let [wanted, room] = [totals.thick_debt, free].map(|bytes| bytes.try_into().unwrap_or_default());
+            let thin_debt = if totals.shared_debt > 0 { totals.thin_promised - totals.thin_owned } else { 0 };
+            let [wanted, room] =
+                [totals.thick_debt + thin_debt, free].map(|bytes| bytes.try_into().unwrap_or_default());
             if wanted > room { Err(self.full(wanted, room)) } else { Ok(()) }
+        })
+    }
+
+    pub fn needs_space(&self, id: ImageId) -> bool {
+        self.disk.books.lock().promises.get(&id).is_some_and(|promise| promise.owned < promise.size)
+    }
+
+    /// Fails if the reserve has been eaten into, by more than records and block maps could account for.
+    pub fn check_reserve(&self) -> Result<()> {
+        self.with_fresh_figures(|| {
+            let (totals, free, reserve) = self.figures()?;
+            match u64::try_from(totals.thick_debt + (reserve - reserve / 16).max(1 << 16) - free) {
+                Ok(short @ 1..) => Err(Error::Overdrawn { pool: self.settings.name.clone(), short }),
+                _ => Ok(()),
+            }
         })
     }
 
@@ -352,7 +376,8 @@ impl Ledger {
         let unpromised = free - reserve - totals.thick_debt;
 
         // Thin volumes may be promised `overcommit` times what they have or could get.
-        let overcommit = self.settings.overcommit;
+        // But not while they could use up space that a thick volume needs to rewrite itself.
+        let overcommit = if totals.shared_debt > 0 { 1.0 } else { self.settings.overcommit };
         let thin_debt = (scale(totals.thin_promised, 1.0 / overcommit) - totals.thin_owned).max(0);
         let thin = match unpromised {
             ..=0 => 0,

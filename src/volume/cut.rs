@@ -98,10 +98,10 @@ impl<'a> Cut<'a> {
     }
 
     /// The snapshotter retries for ever, and must not stall a database for nothing each time.
-    fn check_overrun(&self, limit: Duration) -> Result<()> {
+    fn check_overrun(&self, data: u64, limit: Duration) -> Result<()> {
         let applies = |overrun: &&Overrun| {
             let is_recent = overrun.at.elapsed().is_ok_and(|age| age < OVERRUN_COUNTS_FOR);
-            self.mount.is_some() && is_recent && limit <= overrun.limit && self.data >= overrun.data / 10 * 9
+            self.mount.is_some() && is_recent && limit <= overrun.limit && data >= overrun.data / 10 * 9
         };
         self.source.record.overrun.iter().find(applies).map_or(Ok(()), |overrun| Err(Error::Overran(overrun.limit)))
     }
@@ -110,6 +110,9 @@ impl<'a> Cut<'a> {
     fn hold_still(&mut self, deadline: Instant, is_alone: bool) -> Result<()> {
         let Some(device) = &self.device else { return Ok(()) };
         self.frozen = self.mount.as_ref().map(|mount| Frozen::new(mount, deadline)).transpose()?.flatten();
+        if self.frozen.is_none() {
+            self.source.update(|record| record.frozen = false)?;
+        }
         failpoint::reached("cut.frozen");
         if self.frozen.is_none() && !(is_alone && self.reflinks()) {
             self.watch = Some(WriteWatch::start(device)?);
@@ -153,10 +156,11 @@ impl<'a> Cut<'a> {
 
 /// Takes every cut, such that there is an instant at which all the volumes were as their copies are.
 pub(super) fn take_together(cuts: &mut [Cut], limit: Duration, mut barrier: Option<Barrier>) -> Result<()> {
-    cuts.iter().try_for_each(|cut| cut.check_overrun(limit))?;
+    let data = cuts.iter().filter(|cut| cut.mount.is_some()).map(|cut| cut.data).sum();
+    cuts.iter().try_for_each(|cut| cut.check_overrun(data, limit))?;
     let estimate = cuts.iter().map(|cut| cut.estimate(limit)).sum::<Result<Duration>>()?;
     if estimate > limit {
-        return Err(Error::TooSlow { data: cuts.iter().map(|cut| cut.data).sum(), estimate, limit });
+        return Err(Error::TooSlow { data, estimate, limit });
     }
     let is_alone = cuts.len() == 1 && barrier.is_none();
     // What cannot be frozen is copied first, and then watched, so that it keeps nobody waiting.
@@ -181,8 +185,7 @@ pub(super) fn take_together(cuts: &mut [Cut], limit: Duration, mut barrier: Opti
     // If a thaw failed the records keep saying so, and the next start tries again.
     let were_held = thawed?;
     for cut in cuts.iter_mut().filter(|cut| cut.mount.is_some()) {
-        let overrun =
-            matches!(outcome, Err(Error::Overran(_))).then(|| Overrun { data: cut.data, limit, at: SystemTime::now() });
+        let overrun = matches!(outcome, Err(Error::Overran(_))).then(|| Overrun { data, limit, at: SystemTime::now() });
         cut.source.update(|record| (record.frozen, record.overrun) = (false, overrun))?;
     }
     outcome.and(if were_held { Ok(()) } else { Err(Error::CalledOff) })
@@ -200,7 +203,7 @@ fn take_frozen(cuts: &mut [Cut], limit: Duration, is_alone: bool, meet: impl FnO
         failpoint::reached("cut.taken");
     }
     if !meet(deadline) {
-        return Err(Error::CalledOff);
+        return Err(if Instant::now() >= deadline { Error::Overran(limit) } else { Error::CalledOff });
     }
     cuts.iter().try_for_each(Cut::check_unwritten)
 }

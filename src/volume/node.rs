@@ -123,6 +123,17 @@ impl Node {
         slot.ok_or_else(|| Error::PoolAbsent { pool, node: self.id().into() })?.reach(self)
     }
 
+    /// Fails if a call is working on an image of this name.
+    pub fn check_idle(&self, kind: Kind, key: Key) -> Result<()> {
+        if self.busy.lock().contains(&(kind, key)) { Err(Error::Busy(format!("the {kind} {key}"))) } else { Ok(()) }
+    }
+
+    /// Fails if the node has a pool of this name and does not know what is in it. This does no I/O.
+    pub fn check_opened(&self, name: &str) -> Result<()> {
+        let closed = self.slots.iter().find(|slot| slot.settings.name == name && slot.last_seen().is_none());
+        closed.map_or(Ok(()), |slot| Err(slot.unavailable("it is not mounted, or cannot be opened")))
+    }
+
     pub(super) fn take_turn(&self, id: ImageId) -> Result<Turn> {
         let name = (id.kind, id.key);
         if self.busy.lock().insert(name) {
@@ -222,7 +233,7 @@ impl Node {
         outcome.unwrap_or_else(|_| Err(slot.unavailable("its disk is not answering")))
     }
 
-    async fn slot_of(self: &Arc<Self>, pool: PoolId) -> Result<Arc<Slot>> {
+    pub(super) async fn slot_of(self: &Arc<Self>, pool: PoolId) -> Result<Arc<Slot>> {
         let known = || self.slots.iter().find(|slot| slot.id() == Some(pool)).cloned();
         if let Some(slot) = known() {
             return Ok(slot);

@@ -69,6 +69,14 @@ impl SizeRange {
         size >= self.required && (self.limit == 0 || size <= self.limit)
     }
 
+    /// The size of a copy. A claim as large as its source's was rounded up to `minimum` as that one was.
+    pub fn for_copy(self, source: u64, minimum: u64) -> Result<u64> {
+        if self.required > 0 && self.required.next_multiple_of(MIB).max(minimum) < source {
+            return Err(Error::SmallerThanSource(source));
+        }
+        self.fit(source, "the size of its source")
+    }
+
     /// The smallest whole number of MiB that is in the range and at least `floor`, which `why` explains.
     pub(super) fn fit(self, floor: u64, why: &str) -> Result<u64> {
         let rounded = self.required.next_multiple_of(MIB).max(MIB);

@@ -9,7 +9,7 @@ use crate::block::copy::{Buffer, CHUNK, copy_data, data_size, go_direct};
 use crate::block::{Filesystem, btrfs};
 use crate::failpoint;
 use crate::os::Context;
-use crate::pool::{Content, Draft, ImageId, Kind, Layout, Pool, Record};
+use crate::pool::{self, Content, Draft, ImageId, Kind, Layout, Pool, Record};
 use crate::quantity::MIB;
 
 /// At most this much is sent again after an interruption.
@@ -25,12 +25,7 @@ pub enum Origin {
 impl VolumeSpec {
     /// The record of a volume made to this spec from `source`.
     fn copy_of(&self, id: ImageId, source: &Record) -> Result<Record> {
-        // A claim as large as its source's was rounded up in the same way.
-        let minimum = source.layout.filesystem.map_or(0, Filesystem::minimum_size);
-        if self.size.required > 0 && self.size.required.next_multiple_of(MIB).max(minimum) < source.size {
-            return Err(Error::SmallerThanSource(source.size));
-        }
-        let size = self.size.fit(source.size, "the size of its source")?;
+        let size = self.size.for_copy(source.size, source.layout.filesystem.map_or(0, Filesystem::minimum_size))?;
         let copy = Record { size, ..source.copy(id, self.name.clone()) };
         let filesystem = self.access.resolve(&copy).map_err(|error| Error::UnfitSource(error.to_string()))?;
         let (parameters, sector_size) = (self.parameters.clone(), source.layout.sector_size);
@@ -85,11 +80,14 @@ impl Node {
         let home = self.pool(source.pool)?;
         // The lock keeps the snapshot from being deleted meanwhile.
         let (snapshot, image) = home.open_to_read(source)?.ok_or(Error::NotFound(source))?;
-        let record = Record { shares: pool.can_reflink_from(&home), ..spec.copy_of(id, &snapshot)? };
-        if record.shares {
-            let draft = pool.draft(record, 0)?;
-            draft.reflink(&image)?;
-            return Ok(draft);
+        let record = spec.copy_of(id, &snapshot)?;
+        if pool.can_reflink_from(&home) {
+            let draft = pool.draft(Record { shares: true, ..record.clone() }, 0)?;
+            match draft.reflink(&image) {
+                // Before Linux 5.18 a reflink cannot cross mounts, even of one filesystem.
+                Err(pool::Error::Os(error)) if error.errno() == Some(rustix::io::Errno::XDEV) => {}
+                linked => return Ok(linked.and_then(|()| pool.settle_sharing(&snapshot, &draft)).map(|()| draft)?),
+            }
         }
         let draft = pool.draft(record, data_size(&image, snapshot.size).doing("measure the snapshot")?)?;
         draft.extend()?;

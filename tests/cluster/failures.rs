@@ -92,7 +92,13 @@ pub fn a_deleted_node_frees_its_volumes_and_its_disk_can_return(cluster: &mut Ku
 
     // While the Node exists, even a controller that has never heard it waits for it.
     cluster.nodes[1].power_off();
-    cluster.kubectl(&["delete", "pods", "--namespace=bowline", "--selector=app.kubernetes.io/component=controller"]);
+    cluster.kubectl(&[
+        "delete",
+        "pods",
+        "--namespace=bowline",
+        "--selector=app.kubernetes.io/component=controller",
+        "--field-selector=spec.nodeName=node-a",
+    ]);
     cluster.kubectl(&["delete", "volumeattachments", "--all", "--wait=false"]);
     eventually("the detaches to be refused", || {
         let is_refused =

@@ -101,7 +101,7 @@ fn a_node_thaws_by_itself_when_the_controller_falls_silent_or_goes() {
         assert!(volume.is_frozen());
 
         let _kept_open = (!hangs_up).then_some(steps);
-        refused(next(), Code::FailedPrecondition, "called off");
+        refused(next(), Code::FailedPrecondition, if hangs_up { "called off" } else { "may stay frozen" });
         assert!(!volume.is_frozen() && split.files("node-a").len() == 3);
     }
 }

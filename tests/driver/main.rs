@@ -4,16 +4,23 @@
 mod rig;
 
 mod attach;
+mod bad_disks;
+mod bad_input;
 mod changes;
 mod controller;
 mod filesystems;
 mod groups;
 mod growth;
+mod guest;
+mod kills;
+mod model;
 mod pools;
+mod power;
 mod publish;
 mod server;
 mod snapshots;
 mod space;
 mod split;
 mod stage;
+mod stored;
 mod transfer;

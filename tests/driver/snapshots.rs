@@ -277,3 +277,16 @@ fn a_backup_reads_a_snapshot_through_a_read_only_claim_that_reserves_no_room() {
         rig.delete_snapshot(&snapshot).unwrap();
     }
 }
+
+#[test]
+fn thin_volumes_cannot_be_promised_what_a_snapshotted_thick_one_needs() {
+    let rig = Rig::on_disk("xfs", GIB, &[]);
+    let volume = rig.claim("thick").kind("raw").size(64 * MIB).up();
+    write_synced(&volume.target, &noise(1, 64 * MIB)).unwrap();
+    let claim = rig.claim("thin").thin().size(GIB);
+    let thin = claim.create();
+    refused(volume.snapshot("snap"), Code::ResourceExhausted, "has room for");
+    thin.delete().unwrap();
+    volume.snapshot("snap").unwrap();
+    refused(claim.try_create(), Code::ResourceExhausted, "has room for");
+}

@@ -179,7 +179,9 @@ pub fn write_synced(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
 pub fn can_grow_ext4_online() -> bool {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
     let effective = status.lines().find_map(|line| line.strip_prefix("CapEff:")).unwrap();
-    u64::from_str_radix(effective.trim(), 16).unwrap() >> 24 & 1 == 1
+    let can = u64::from_str_radix(effective.trim(), 16).unwrap() >> 24 & 1 == 1;
+    assert!(can || std::env::var_os("BOWLINE_EXPECT_ONLINE_EXT4").is_none());
+    can
 }
 
 /// Asserts that the filesystem's own checker finds nothing wrong with an unmounted image.

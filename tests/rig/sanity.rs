@@ -7,7 +7,7 @@ const NOT_OFFERED: [&str; 6] = [
     // Snapshots can be restored anywhere, so they have no topology.
     "snapshot_accessibility_constraints",
     "modify",
-    "health",
+    "controllerlistvolumehealth",
     // These two are the alpha call by which a controller answers for a node.
     "controllergetnodeinfo",
     "controller_get_node_info",

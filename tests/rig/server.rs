@@ -17,8 +17,12 @@ pub fn program() -> PathBuf {
 
 /// The program, set to die with the thread that starts it.
 pub fn bowline() -> Command {
+    launched_with(&[])
+}
+
+fn launched_with(options: &[String]) -> Command {
     let mut command = Command::new("setpriv");
-    command.args(["--pdeathsig", "KILL"]).arg(program());
+    command.args(["--pdeathsig", "KILL"]).args(options).arg(program());
     command
 }
 
@@ -27,6 +31,8 @@ pub struct Server {
     pub socket: PathBuf,
     pub arguments: Vec<String>,
     pub environment: Vec<(String, String)>,
+    /// Options for `setpriv`.
+    pub launcher: Vec<String>,
     /// See `src/failpoint.rs`.
     pub failpoint: PathBuf,
     log: PathBuf,
@@ -37,8 +43,16 @@ impl Server {
     pub fn start(sandbox: &Sandbox, name: &str, arguments: &[&str]) -> Self {
         let [socket, log, failpoint] = ["sock", "log", "failpoint"].map(|end| sandbox.path(&format!("{name}.{end}")));
         let arguments = arguments.iter().map(ToString::to_string).collect();
-        let mut server =
-            Self { csi: Csi::new(&socket), socket, arguments, environment: Vec::new(), failpoint, log, child: None };
+        let mut server = Self {
+            csi: Csi::new(&socket),
+            socket,
+            arguments,
+            environment: Vec::new(),
+            launcher: Vec::new(),
+            failpoint,
+            log,
+            child: None,
+        };
         server.restart();
         server
     }
@@ -46,7 +60,7 @@ impl Server {
     /// Kills the server if it runs, and starts it.
     pub fn restart(&mut self) {
         self.kill();
-        let mut command = bowline();
+        let mut command = launched_with(&self.launcher);
         command.args(&self.arguments).arg(format!("--endpoint=unix://{}", self.socket.display()));
         command.envs(self.environment.clone()).env("BOWLINE_FAILPOINT_FILE", &self.failpoint);
         let log = File::options().create(true).append(true).open(&self.log).unwrap();

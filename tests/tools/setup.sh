@@ -16,7 +16,7 @@ packages() {
     install <(echo -e '#!/bin/sh\nexit 101') /usr/sbin/policy-rc.d
     trap 'rm -f /usr/sbin/policy-rc.d' EXIT
   fi
-  DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
+  DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends --no-remove "${missing[@]}"
 }
 
 rust() {
@@ -40,11 +40,28 @@ conda_tools() {
   find "$tools/conda/$1/bin" \( -name 'kube*' -o -name helm -o -name actionlint \) -exec ln -sf -t "$tools/bin" {} +
 }
 
+# Debian 12's kernel, unpacked and not installed.
+guest_kernel() {
+  [[ -e $tools/kernel/done ]] && return
+  apt-get update -qq
+  local image
+  image=$(apt-cache depends linux-image-amd64 | grep -om1 'linux-image-6[.]1[.].*') ||
+    { echo "The guest needs Debian 12's kernel, which apt does not offer here." >&2; exit 1; }
+  rm -rf "$tools/kernel" && mkdir -p "$tools/kernel"
+  (cd "$tools/kernel" && apt-get download -qq "$image" && dpkg -x ./*.deb . && rm ./*.deb)
+  busybox depmod -b "$tools/kernel" "${image#linux-image-}"
+  touch "$tools/kernel/done"
+}
+
 for purpose; do
   case $purpose in
     driver) rust; packages xfsprogs e2fsprogs btrfs-progs util-linux mount ;;
     lint) rust; packages shellcheck; conda_tools helm kubernetes-helm actionlint ;;
-    tests) packages attr git iproute2 postgresql procps; go_tools csi-sanity bin ;;
+    tests)
+      packages attr busybox-static git iproute2 postgresql procps qemu-system-x86 strace xz-utils
+      go_tools csi-sanity bin
+      guest_kernel
+      ;;
     bench) packages iproute2 openssh-client openssh-server procps rsync ;;
     cluster)
       packages etcd-server containerd runc containernetworking-plugins iptables busybox-static buildah mmdebstrap

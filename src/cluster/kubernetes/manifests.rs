@@ -9,7 +9,7 @@ use crate::pool::{Content, Record};
 
 /// A PV that is kept for the claim that the volume was made for, and never deletes its data.
 /// It has the old PV's name, so the two cannot exist side by side.
-pub fn persistent_volume(record: &Record, node: &str, storage_class: &str) -> Value {
+pub fn persistent_volume(record: &Record, node: &str, storage_class: &str, access_mode: &str) -> Value {
     let name = if is_object_name(&record.name) { record.name.clone() } else { record.id.to_string() };
     let filesystem = match record.content {
         Content::Filesystem(found) if record.layout.filesystem.is_some() => Some(found),
@@ -19,7 +19,7 @@ pub fn persistent_volume(record: &Record, node: &str, storage_class: &str) -> Va
     let here = json!({"key": TOPOLOGY_KEY, "operator": "In", "values": [topology_value(node)]});
     let mut spec = json!({
         "capacity": {"storage": record.size.to_string()},
-        "accessModes": ["ReadWriteOnce"],
+        "accessModes": [if record.read_only { "ReadOnlyMany" } else { access_mode }],
         "volumeMode": if filesystem.is_some() { "Filesystem" } else { "Block" },
         "persistentVolumeReclaimPolicy": "Retain",
         "storageClassName": storage_class,

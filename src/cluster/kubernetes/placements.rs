@@ -15,6 +15,9 @@ const LABEL: &str = "bowline.csi/placement";
 /// Longer than a call can last, so that no call misses both the note and the PV.
 const SETTLES_AFTER: Duration = Duration::from_secs(300);
 
+/// A claim that has waited this long for its volume is taken to have been deleted.
+const ABANDONED_AFTER: Duration = Duration::from_secs(30 * 24 * 3600);
+
 fn name_of(key: Key) -> String {
     format!("bowline-placement-{key}")
 }
@@ -89,11 +92,12 @@ impl Kubernetes {
 
     async fn sweep_once(&self) -> Result<()> {
         for note in bounded(self.notes.list(&ListParams::default().labels(LABEL))).await? {
-            let is_old =
-                note.metadata.creation_timestamp.as_ref().is_some_and(|made| made.0 + SETTLES_AFTER < Timestamp::now());
+            let is_older_than =
+                |age| note.metadata.creation_timestamp.as_ref().is_some_and(|made| made.0 + age < Timestamp::now());
+            let (is_old, is_abandoned) = (is_older_than(SETTLES_AFTER), is_older_than(ABANDONED_AFTER));
             let name = field(&note, "name").unwrap_or_default();
             // A snapshot can go only where its source is, so its note matters only to a caller that errs.
-            if is_old && (name.starts_with(SNAPSHOT_NAMES) || self.pool_of_pv(name).await?.is_some()) {
+            if is_abandoned || is_old && (name.starts_with(SNAPSHOT_NAMES) || self.pool_of_pv(name).await?.is_some()) {
                 self.remove(note).await?;
             }
         }

@@ -79,13 +79,13 @@ impl Kubernetes {
         run(self.hub.tool("kubectl").args(arguments))
     }
 
-    /// Applies YAML or JSON.
+    /// Creates the objects in a YAML or JSON manifest.
     #[track_caller]
     pub fn apply(&self, manifest: &str) {
         let mut kubectl = self
             .hub
             .tool("kubectl")
-            .args(["apply", "-f", "-"])
+            .args(["create", "-f", "-"])
             .stdin(Stdio::piped())
             .stdout(Stdio::null())
             .spawn()

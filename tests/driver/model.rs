@@ -1,0 +1,243 @@
+//! Random calls, valid and not, against a simple model. `BOWLINE_SOAK_SECONDS` makes it run long.
+
+use std::time::{Duration, Instant};
+
+use crate::rig::client::Outcome;
+use crate::rig::{Claim, Code, GIB, KINDS, MIB, Rig, Volume, eventually, names_in};
+
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+enum Level {
+    Absent,
+    Created,
+    Attached,
+    Staged,
+    Published,
+}
+use Level::*;
+
+#[derive(Clone, Copy, Debug)]
+enum Call {
+    Create,
+    Attach,
+    Stage,
+    Publish,
+    Unpublish,
+    Unstage,
+    Detach,
+    Delete,
+    Expand,
+    Snapshot,
+    DeleteSnapshot,
+}
+use Call::*;
+
+const CALLS: [Call; 11] =
+    [Create, Attach, Stage, Publish, Unpublish, Unstage, Detach, Delete, Expand, Snapshot, DeleteSnapshot];
+
+struct Model {
+    fresh: Claim,
+    /// The request that made the present volume, or will make the next.
+    claim: Claim,
+    volume: Volume,
+    level: Level,
+    /// The size, and the seed of the data.
+    content: (u64, Option<u64>),
+    snapshot_id: String,
+    snapshot: Option<(u64, Option<u64>)>,
+    random: fastrand::Rng,
+}
+
+impl Model {
+    fn new(claim: Claim, seed: u64) -> Self {
+        let volume = claim.create();
+        let snapshot_id = volume.snapshot(&claim.request.name).unwrap();
+        let (content, random) = ((volume.size, None), fastrand::Rng::with_seed(seed));
+        Self {
+            fresh: claim.clone(),
+            claim,
+            volume,
+            level: Created,
+            content,
+            snapshot_id,
+            snapshot: Some(content),
+            random,
+        }
+    }
+
+    /// Often a neighbour of the present level, so that all levels are reached.
+    fn pick(&mut self) -> Call {
+        match self.random.u8(0..10) {
+            0..3 if self.level < Published => CALLS[self.level as usize],
+            3..5 if self.level > Absent => CALLS[8 - self.level as usize],
+            _ => self.random.choice(CALLS).unwrap(),
+        }
+    }
+
+    fn expected(&self, call: Call) -> Result<Level, Code> {
+        let (level, refusal) = (self.level, Err(Code::FailedPrecondition));
+        let [at_least, at_most] =
+            [true, false].map(|up| move |bound| Ok(if (level < bound) == up { bound } else { level }));
+        match call {
+            Snapshot if self.snapshot.is_some() => Ok(level),
+            Attach | Stage | Publish | Expand | Snapshot if level == Absent => Err(Code::NotFound),
+            Stage if level < Attached => refusal,
+            Publish if level < Staged => refusal,
+            Unstage if level > Staged => refusal,
+            Detach if level > Attached => refusal,
+            Delete if level > Created => refusal,
+            Create => at_least(Created),
+            Attach => at_least(Attached),
+            Stage => at_least(Staged),
+            Publish => at_least(Published),
+            Unpublish => at_most(Staged),
+            Unstage => at_most(Attached),
+            Detach => at_most(Created),
+            Delete => Ok(Absent),
+            Expand | Snapshot | DeleteSnapshot => Ok(level),
+        }
+    }
+
+    fn make(&self, call: Call, grown: u64, deadline: Duration) -> Outcome {
+        let csi = self.claim.csi.impatient(deadline);
+        let (volume, mut claim) =
+            (Volume { controller: csi.clone(), node: csi.clone(), ..self.volume.clone() }, self.claim.clone());
+        claim.csi = csi;
+        match call {
+            Create => claim.try_create().map(drop),
+            Attach => volume.attach().map(drop),
+            Stage => volume.stage(),
+            Publish => volume.publish(),
+            Unpublish => volume.unpublish(),
+            Unstage => volume.unstage(),
+            Detach => volume.detach(),
+            Delete => volume.delete(),
+            Expand => volume.expand(grown).map(drop),
+            Snapshot => volume.snapshot(&claim.request.name).map(drop),
+            DeleteSnapshot => claim.csi.delete_snapshot(&self.snapshot_id),
+        }
+    }
+
+    fn step(&mut self) {
+        let call = self.pick();
+        if let (Create, Absent) = (call, self.level) {
+            let source = self.snapshot.filter(|_| self.random.bool());
+            self.content = source.unwrap_or((self.volume.size, None));
+            self.claim =
+                source.map_or(self.fresh.clone(), |(size, _)| self.fresh.clone().size(size).from(&self.snapshot_id));
+        }
+        let grown = (self.content.0 + self.random.u64(0..20) * MIB).min(self.volume.size + 200 * MIB);
+        let (manner, hurry) = (self.random.u8(0..4), Duration::from_micros(self.random.u64(50..8000)));
+
+        // Like the real callers, this repeats a call until it has an answer. A broken connection has a source.
+        let is_answer = |outcome: &Outcome| {
+            let is_open = |status: &tonic::Status| {
+                std::error::Error::source(status).is_some()
+                    || matches!(status.code(), Code::Aborted | Code::Unavailable)
+            };
+            !outcome.as_ref().is_err_and(is_open)
+        };
+        let insist =
+            || eventually("an answer", || Some(self.make(call, grown, Duration::from_secs(600))).filter(is_answer));
+        let outcomes = match manner {
+            0 => std::thread::scope(|scope| {
+                [(); 2].map(|()| scope.spawn(insist)).map(|twin| twin.join().unwrap()).to_vec()
+            }),
+            1 => vec![self.make(call, grown, hurry).or_else(|_| insist())],
+            2 => vec![insist(), insist()],
+            _ => vec![insist()],
+        };
+        let expected = self.expected(call);
+        for outcome in outcomes {
+            assert_eq!(
+                outcome.clone().map_err(|status| status.code()),
+                expected.map(drop),
+                "{call:?} at {:?}: {outcome:?}",
+                self.level
+            );
+        }
+
+        let Ok(level) = expected else { return };
+        self.level = level;
+        match call {
+            Expand => self.content.0 = grown,
+            Snapshot => self.snapshot = self.snapshot.or(Some(self.content)),
+            DeleteSnapshot => self.snapshot = None,
+            _ => {}
+        }
+        if level == Published {
+            self.content.1.into_iter().for_each(|seed| self.volume.assert_holds(seed));
+            self.volume.write(*self.content.1.insert(self.random.u64(..))).unwrap();
+        }
+    }
+}
+
+fn compare(rig: &Rig, models: &[Model]) {
+    let count = |level| models.iter().filter(|model| model.level >= level).count();
+    let snapshots = models.iter().filter(|model| model.snapshot.is_some()).count();
+    assert_eq!(rig.sandbox.volume_devices().len(), count(Attached));
+    assert_eq!(rig.sandbox.volume_mounts().len(), count(Staged) + count(Published));
+    assert_eq!(names_in(&rig.pool.join("images")).len(), 3 * (count(Created) + snapshots));
+    for model in models.iter().filter(|model| model.level > Absent) {
+        let (size, holders) = eventually("the record", || model.volume.get().ok());
+        assert_eq!((size, !holders.is_empty()), (model.content.0, model.level >= Attached));
+    }
+}
+
+/// In each round every volume gets a call at the same time, and `meanwhile` runs.
+fn play(pool: &str, mut goes_on: impl FnMut(u32, &Rig) -> bool, mut meanwhile: impl FnMut(&mut Rig)) {
+    let (mut rig, seed) = (Rig::on_disk(pool, 8 * GIB, &[]), crate::rig::seed());
+    let claims =
+        KINDS.map(|kind| rig.claim(kind).kind(kind)).into_iter().chain([rig.claim("thin").thin().size(16 * MIB)]);
+    let mut models: Vec<_> = claims.zip(seed * 100..).map(|(claim, seed)| Model::new(claim, seed)).collect();
+    for round in 0.. {
+        std::thread::scope(|scope| {
+            models.iter_mut().for_each(|model| drop(scope.spawn(|| model.step())));
+            meanwhile(&mut rig);
+        });
+        compare(&rig, &models);
+        if !goes_on(round, &rig) {
+            break;
+        }
+    }
+    for model in &models {
+        model.volume.remove();
+        rig.delete_snapshot(&model.snapshot_id).unwrap();
+    }
+    rig.assert_nothing_left();
+}
+
+#[test]
+fn random_calls_agree_with_the_model() {
+    let soak = std::env::var("BOWLINE_SOAK_SECONDS").ok().map(|seconds| Duration::from_secs(seconds.parse().unwrap()));
+    let (started, mut samples) = (Instant::now(), Vec::new());
+    let goes_on = |round, rig: &Rig| {
+        let Some(soak) = soak else { return round < 150 };
+        if started.elapsed() >= soak / 10 * u32::try_from(samples.len() + 1).unwrap() {
+            let descriptors = std::fs::read_dir(format!("/proc/{}/fd", rig.server.pid())).unwrap().count() as u64;
+            let sample @ [_, threads, resident] =
+                [descriptors, rig.server.status("Threads"), rig.server.status("VmRSS")];
+            println!(
+                "{:.0?}, round {round}: {descriptors} descriptors, {threads} threads, {resident} KiB resident",
+                started.elapsed()
+            );
+            samples.push(sample);
+        }
+        samples.len() < 10
+    };
+    play("xfs", goes_on, |_| {});
+    if let (Some(first), Some(last)) = (samples.first(), samples.last()) {
+        assert!(last[0] <= first[0] + 8 && last[1] <= first[1] + 8 && last[2] <= first[2] * 5 / 4, "something grew");
+    }
+}
+
+#[test]
+fn random_calls_agree_with_the_model_though_the_driver_is_killed_at_random() {
+    let mut random = fastrand::Rng::with_seed(crate::rig::seed());
+    for pool in ["xfs", "ext4"] {
+        let kill = |rig: &mut Rig| {
+            std::thread::sleep(Duration::from_micros(random.u64(0..20_000)));
+            rig.server.restart();
+        };
+        play(pool, |round, _| round < 80, kill);
+    }
+}
