@@ -148,6 +148,9 @@ pub fn uninstalling_keeps_the_data_and_attach_can_be_turned_off(cluster: &mut Ku
     eventually("the detach", || cluster.items(ATTACHMENTS).is_empty().then_some(()));
     cluster.uninstall();
     cluster.install(&["attach.enabled=false"]);
+    let volume = cluster.volume_of("old")["metadata"]["name"].as_str().unwrap().to_owned();
+    let patch = r#"{"metadata": {"$deleteFromPrimitiveList/finalizers": ["external-attacher/bowline-csi"]}}"#;
+    cluster.kubectl(&["patch", "pv", &volume, "-p", patch]);
     cluster.create([pod("old", "old", "")]);
     store(cluster, &["new"], "");
     assert_eq!(cluster.exec("old", "cat /data/name"), "old");

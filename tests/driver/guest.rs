@@ -54,7 +54,7 @@ fn the_integration_tests_pass_on_linux_6_1() {
     let skips = LEFT_OUT.map(|module| format!("--skip={module}")).join(" ");
     let settings = "PATH=/usr/sbin:/usr/bin:/sbin:/bin BOWLINE_EXPECT_ONLINE_EXT4=1";
     let job = format!(
-        "export {settings}\n'{}' --test-threads=2 {skips} {only}\n/bin/busybox poweroff -f\n",
+        "export {settings}\n'{}' --test-threads=2 --color=never {skips} {only}\n/bin/busybox poweroff -f\n",
         program.display()
     );
     for (name, text) in [("init", INIT), ("job", &job), ("modules", &files.join("\n"))] {
