@@ -8,13 +8,14 @@ use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
 use k8s_openapi::api::storage::v1::VolumeAttachment;
 use kube::Api;
+use kube::runtime::{WatchStreamExt, watcher};
 use serde_json::{Value, json};
 
 use crate::rig::kubernetes::Kubernetes;
 use crate::rig::kubernetes::workload::{CLAIMS, PODS, claim, is_ready, pod};
 use crate::{median, verdict};
 
-const SINGLES: usize = 7;
+const SINGLES: usize = 5;
 const BURST: usize = 50;
 
 pub fn run() {
@@ -47,16 +48,16 @@ type Times = HashMap<&'static str, f64>;
 
 fn start_pods(cluster: &Kubernetes, prefix: &str, count: usize) -> Times {
     let times = cluster.runtime.block_on(async {
-        let watches = [
-            watch::<Pod>(cluster).await,
-            watch::<PersistentVolumeClaim>(cluster).await,
-            watch::<VolumeAttachment>(cluster).await,
-        ];
+        let watches =
+            [watch::<Pod>(cluster), watch::<PersistentVolumeClaim>(cluster), watch::<VolumeAttachment>(cluster)];
         let started = Instant::now();
         let names = (0..count).map(|index| format!("{prefix}-{index}"));
         let objects = names.flat_map(|name| [(CLAIMS, claim(&name, "bowline", "64Mi")), (PODS, pod(&name, &name, ""))]);
         let create = stream::iter(objects).for_each_concurrent(10, |(path, object)| async move {
-            let request = http::Request::post(path).body(object.to_string().into()).unwrap();
+            let request = http::Request::post(path)
+                .header("content-type", "application/json")
+                .body(object.to_string().into())
+                .unwrap();
             cluster.client.request::<Value>(request).await.unwrap();
         });
         let observe = async {
@@ -87,19 +88,17 @@ fn milestones(object: &Value) -> impl Iterator<Item = &'static str> + use<> {
 }
 
 /// Changes to objects of one kind, outside the driver's own namespace.
-async fn watch<K>(cluster: &Kubernetes) -> stream::LocalBoxStream<'static, Value>
+fn watch<K>(cluster: &Kubernetes) -> stream::LocalBoxStream<'static, Value>
 where
     K: kube::Resource<DynamicType = ()>
         + Clone
         + std::fmt::Debug
         + serde::Serialize
         + serde::de::DeserializeOwned
+        + Send
         + 'static,
 {
-    let events = Api::<K>::all(cluster.client.clone()).watch(&Default::default(), "0").await.unwrap();
-    let objects = events.filter_map(async |event| match event.unwrap() {
-        kube::api::WatchEvent::Modified(object) => Some(json!(object)),
-        _ => None,
-    });
+    let events = watcher(Api::<K>::all(cluster.client.clone()), watcher::Config::default().any_semantic());
+    let objects = events.applied_objects().filter_map(async |object| object.ok().map(|object| json!(object)));
     objects.filter(|object| std::future::ready(object["metadata"]["namespace"] != "bowline")).boxed_local()
 }

@@ -7,7 +7,7 @@ use std::process::Stdio;
 use crate::rig::split::Split;
 use crate::rig::writer::Writer;
 use crate::rig::{GIB, MIB, Rig, Sandbox, Volume, eventually, noise, write_synced};
-use crate::{cmd, in_turns, median, sh, timed, verdict};
+use crate::{cmd, in_turns, sh, timed, verdict};
 
 fn filled(volume: Volume) -> Volume {
     let data = noise(1, 64 * MIB);
@@ -26,19 +26,24 @@ pub fn reflink() {
     };
     let [idle] = in_turns(21, [&mut || take()]);
     let writer = Writer::start(&[&volume]);
-    let pause = |_| {
+    let pause_during = |work: &dyn Fn()| {
+        writer.await_progress();
         writer.longest_pause();
-        let id = volume.snapshot("snap").unwrap();
+        work();
         writer.await_progress();
-        let pause = writer.longest_pause();
-        rig.delete_snapshot(&id).unwrap();
-        writer.await_progress();
-        pause.as_secs_f64() * 1000.0
+        writer.longest_pause().as_secs_f64() * 1000.0
     };
-    let pause = median((0..21).map(pause).collect());
+    let mut bowline = || {
+        let pause = pause_during(&|| drop(volume.snapshot("snap").unwrap()));
+        rig.delete_snapshot(&volume.snapshot("snap").unwrap()).unwrap();
+        pause
+    };
+    let mut kernel = || pause_during(&|| drop(sh!("xfs_io", "-x", "-c", "freeze", "-c", "thaw", volume.target)));
+    let [pause, floor] = in_turns(21, [&mut bowline, &mut kernel]);
     writer.stop().1.unwrap();
     println!("xfs pool: an idle volume takes {idle:.1} ms; under 50 ms: {}", verdict(idle < 50.0));
     println!("  a writer's longest synced write meanwhile: {pause:.1} ms; under 20 ms: {}", verdict(pause < 20.0));
+    println!("  the same across a bare freeze and thaw, with nothing in between: {floor:.1} ms");
 }
 
 /// Neither the source nor an earlier copy is in the cache when a contender starts.

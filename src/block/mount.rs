@@ -170,6 +170,12 @@ impl Mount {
         Ok(rustix::fs::fstatvfs(&self.0).doing("read the filesystem's usage")?)
     }
 
+    /// A filesystem that has shut down fails even a question that it could answer from memory.
+    pub fn has_shut_down(&self) -> bool {
+        let ask = |root| Ok(rustix::fs::fgetxattr(root, "trusted.bowline", &mut [0u8; 0])?);
+        self.open_root().and_then(ask).is_err_and(|error| Errno::from_io_error(&error) == Some(Errno::IO))
+    }
+
     pub fn is_read_only(&self) -> Result<bool> {
         Ok(self.statistics()?.f_flag.contains(StatVfsMountFlags::RDONLY))
     }

@@ -40,7 +40,7 @@ fn of_volume(error: &volume::Error) -> Code {
         Block(error) => of_block(error),
         Pool(error) => of_pool(error),
         Os(error) => of_os(error),
-        TooSlow { .. } | Overran(_) | BeingWritten(_) | CalledOff | Sealed => Code::FailedPrecondition,
+        TooSlow { .. } | Overran(_) | BeingWritten(_) | CalledOff | Sealed | ShutDown => Code::FailedPrecondition,
         Unknown(_) | BadParameter { .. } | UnfitSource(_) | UnrelatedSnapshots => Code::InvalidArgument,
         OverLimit { .. } | NotExpanded { .. } | SmallerThanSource(_) | PastTheEnd { .. } => Code::OutOfRange,
         NotFound(_) | NotMountedAt(_) => Code::NotFound,

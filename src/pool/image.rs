@@ -120,15 +120,18 @@ impl Image {
         Ok(true)
     }
 
-    /// Turns everything back into zeros: into holes, where the filesystem can.
-    pub fn erase(&self, size: u64) -> Result<()> {
-        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+    /// Turns everything back into zeros. A thick image keeps its blocks meanwhile, where the filesystem can.
+    pub fn erase(&self, size: u64, provisioning: Provisioning) -> Result<()> {
+        let clear = |how| rustix::fs::fallocate(&self.0, how | FallocateFlags::KEEP_SIZE, 0, size);
+        if provisioning == Provisioning::Thick && clear(FallocateFlags::ZERO_RANGE).is_ok() {
+            return Ok(());
+        }
         let write_zeros = |range: std::io::Result<std::ops::Range<u64>>| {
             let range = range?;
             (&self.0).seek(SeekFrom::Start(range.start))?;
             std::io::copy(&mut std::io::repeat(0).take(range.end - range.start), &mut &self.0).map(drop)
         };
-        let erased = match rustix::fs::fallocate(&self.0, flags, 0, size) {
+        let erased = match clear(FallocateFlags::PUNCH_HOLE) {
             Err(Errno::OPNOTSUPP) => data_ranges(self, 0..size).try_for_each(write_zeros),
             punched => punched.map_err(Into::into),
         };

@@ -9,6 +9,7 @@
 //! ```
 
 mod abilities;
+mod books;
 mod directory;
 mod draft;
 mod error;
@@ -20,6 +21,7 @@ mod recovery;
 mod sharing;
 mod space;
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -27,6 +29,7 @@ use parking_lot::Mutex;
 use rustix::fs::OFlags;
 
 pub use abilities::Abilities;
+pub use books::Disks;
 use directory::{Directory, Part};
 pub use draft::Draft;
 pub use error::{Error, Result};
@@ -35,7 +38,7 @@ use identity::Identity;
 pub use image::{Image, Lock};
 pub use record::{Claim, Content, FORMAT, Group, Holder, Layout, Overrun, Provisioning, Record};
 use space::Ledger;
-pub use space::{Disks, Reserve, Room};
+pub use space::{Reserve, Room};
 
 use crate::os::Context;
 
@@ -56,6 +59,8 @@ pub struct Pool {
     directory: Arc<Directory>,
     ledger: Ledger,
     abilities: Mutex<Abilities>,
+    /// Images that recovery has failed on. It is tried again whenever one of them is read.
+    unrecovered: Mutex<HashSet<ImageId>>,
 }
 
 impl Pool {
@@ -66,7 +71,7 @@ impl Pool {
         let directory = Arc::new(Directory::open(&settings.path.join(identity::IMAGES))?);
         let abilities = Mutex::new(Abilities::probe(&directory));
         let ledger = Ledger::new(disks, Arc::clone(&directory), settings)?;
-        let pool = Self { identity, directory, ledger, abilities };
+        let pool = Self { identity, directory, ledger, abilities, unrecovered: Mutex::default() };
         let attached = pool.recover()?;
         Ok((pool, attached))
     }
@@ -114,11 +119,16 @@ impl Pool {
 
     /// Makes the smallest possible write. It hangs if the disk does.
     pub fn check_writable(&self) -> Result<()> {
-        Ok(self.directory.handle.set_modified(std::time::SystemTime::now()).doing("write to the pool")?)
+        let handle = &self.directory.handle;
+        Ok(handle
+            .set_modified(std::time::SystemTime::now())
+            .and_then(|()| handle.sync_all())
+            .doing("write to the pool")?)
     }
 
     /// Gives `None` only if neither a record nor an image is there.
     pub fn record(&self, id: ImageId) -> Result<Option<Record>> {
+        self.retry_recovery(id)?;
         Ok(stored_record(&self.directory, id)?.filter(Record::is_present))
     }
 

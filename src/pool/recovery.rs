@@ -13,10 +13,20 @@ impl Pool {
                 Err(error) => {
                     tracing::warn!(%id, %error, "this image needs attention");
                     self.ledger.enter_unreadable(id);
+                    self.unrecovered.lock().insert(id);
                 }
             }
         }
         Ok(attached)
+    }
+
+    pub(super) fn retry_recovery(&self, id: ImageId) -> Result<()> {
+        let mut unrecovered = self.unrecovered.lock();
+        if unrecovered.contains(&id) {
+            self.recover_image(id)?;
+            unrecovered.remove(&id);
+        }
+        Ok(())
     }
 
     fn recover_image(&self, id: ImageId) -> Result<Option<Record>> {

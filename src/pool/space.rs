@@ -1,23 +1,17 @@
-//! Who was promised what. Pools on one filesystem draw on the same space, so they share the books.
-//!
-//! Free space alone says too little: a thick image may own fewer blocks than its size, while it is
-//! being made, while it shares blocks with a copy, or on a filesystem that cannot reserve. The
-//! difference is debt, and is not offered again.
+//! How much room a pool has, and the admission of what asks for it.
 
-use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::ops::Bound;
 use std::os::unix::fs::MetadataExt;
 use std::str::FromStr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, RwLock};
-use rustix::fs::OFlags;
+use super::books::{Disk, Disks, Promise, Totals};
 
-use super::{Directory, Error, ImageId, Kind, Part, Provisioning, Record, Result, Settings};
-use crate::block::{btrfs, extents};
+use super::{Directory, Error, ImageId, Kind, Provisioning, Record, Result, Settings};
+use crate::block::btrfs;
 use crate::os::{Context, patiently};
 use crate::quantity::{Bytes, MIB};
 
@@ -64,94 +58,6 @@ impl Room {
 
     pub(super) fn at_most(self, largest: u64) -> Self {
         Self { largest, ..self }
-    }
-}
-
-/// The books of every filesystem that holds a pool, by device number or btrfs id.
-#[derive(Default)]
-pub struct Disks(Mutex<HashMap<u128, Arc<Disk>>>);
-
-#[derive(Default)]
-struct Disk {
-    /// Never held across I/O.
-    books: Mutex<Books>,
-    /// Makes checking and promising one step.
-    admission: Mutex<()>,
-    /// Shared while allocating. Half-allocated images count twice, so a refusal waits for them.
-    allocating: RwLock<()>,
-    /// How many deleted images are still giving their blocks back.
-    freeing: AtomicUsize,
-}
-
-#[derive(Default)]
-struct Books {
-    promises: BTreeMap<ImageId, Promise>,
-    totals: Totals,
-    measured: Option<Instant>,
-}
-
-#[derive(Clone)]
-struct Promise {
-    directory: Arc<Directory>,
-    provisioning: Provisioning,
-    size: u64,
-    /// What a draft is about to take, even if it is thin.
-    pending: u64,
-    /// The blocks that the image has to itself.
-    owned: u64,
-    shares: bool,
-    is_temporary: bool,
-}
-
-#[derive(Clone, Copy, Default)]
-struct Totals {
-    thick_debt: i128,
-    /// The part of that which is owed for shared blocks, and so cannot be allocated in advance.
-    shared_debt: i128,
-    thin_promised: i128,
-    thin_owned: i128,
-}
-
-impl Books {
-    fn set(&mut self, id: ImageId, promise: Option<Promise>) {
-        let old = match promise.clone() {
-            Some(promise) => self.promises.insert(id, promise),
-            None => self.promises.remove(&id),
-        };
-        for (sign, promise) in [(-1, old), (1, promise)] {
-            let Some(promise) = promise else { continue };
-            self.totals.thick_debt += sign * i128::from(promise.debt());
-            if promise.shares && promise.size > 0 && promise.provisioning == Provisioning::Thick {
-                self.totals.shared_debt += sign * i128::from(promise.debt());
-            }
-            if promise.provisioning == Provisioning::Thin {
-                self.totals.thin_promised += sign * i128::from(promise.size);
-                self.totals.thin_owned += sign * i128::from(promise.owned.min(promise.size));
-            }
-        }
-    }
-}
-
-impl Promise {
-    fn debt(&self) -> u64 {
-        let outright = if self.provisioning == Provisioning::Thick { self.size } else { 0 };
-        outright.max(self.pending).saturating_sub(self.owned)
-    }
-
-    fn figures(&self) -> (u64, u64, u64, bool) {
-        (self.size, self.pending, self.owned, self.shares)
-    }
-
-    fn measured(self, id: ImageId) -> Self {
-        let owned = |file: File| match self.shares {
-            true => extents::total(&file, |extent| !extent.is_shared).ok(),
-            false => file.metadata().ok().map(|metadata| metadata.blocks() * 512),
-        };
-        let file = || {
-            [Part::Draft, Part::Image].iter().find_map(|part| self.directory.file(id, *part, OFlags::RDONLY).ok()?)
-        };
-        let is_owed_anything = self.size.max(self.pending) > 0;
-        Self { owned: is_owed_anything.then(file).flatten().and_then(owned).unwrap_or(0), ..self }
     }
 }
 

@@ -17,7 +17,8 @@ impl Node {
         let id = ImageId { kind: Kind::Volume, pool, key: Key::of(&spec.name) };
         let turn = self.take_turn(id)?;
         let is_pulled = matches!(origin, Some(Origin::Remote(_)));
-        let pull = if is_pulled { Arc::clone(&self.pulls).acquire_owned().await.ok() } else { None };
+        let pull =
+            if is_pulled { Arc::clone(&self.slot_of(pool).await?.pulls).acquire_owned().await.ok() } else { None };
         self.in_pool(pool, move |node, pool| {
             let _held = (turn, pull);
             let record = match (node.existing(pool, id, &spec)?, origin, spec.source) {

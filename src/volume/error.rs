@@ -101,6 +101,8 @@ pub enum Error {
     Sealed,
     #[error("the transfer stopped at byte {position}, and goes on from there when the call is repeated: {cause}")]
     TransferBroken { position: u64, cause: String },
+    #[error("the filesystem has shut down after an error; restart its pod, so that it is mounted afresh")]
+    ShutDown,
     #[error("the two snapshots are not of the same volume")]
     UnrelatedSnapshots,
     #[error("starting_offset {offset} is past the snapshot's end, {size}")]

@@ -71,7 +71,7 @@ impl Volume<'_> {
         match self.record.content {
             Content::Blank if image.looks_blank(size)? => self.update(|record| record.content = Content::Formatting)?,
             Content::Formatting => {
-                image.erase(size)?;
+                image.erase(size, layout.provisioning)?;
                 self.pool.replenish(&self.record, &image);
             }
             _ => return Err(Error::NotBlank(self.record.id)),
@@ -102,6 +102,8 @@ impl Volume<'_> {
     /// Gives whether e2fsck ran.
     fn mend_ext4(&mut self, device: &LoopDevice, read_only: bool) -> Result<bool> {
         if self.record.resizing {
+            // On a full or failing disk, e2fsck would take what it cannot read or write for damage.
+            self.check_disk()?;
             ext4::recover_from_growth(device)?;
             self.update(|record| record.resizing = false)?;
         } else if !read_only && Superblock::read(device)?.is_some_and(|superblock| superblock.has_errors()) {
@@ -117,6 +119,7 @@ impl Volume<'_> {
             tracing::warn!("the ext4 keeps its size: it is mounted elsewhere, or its layout is unsafe to grow offline");
             return Ok(());
         }
+        self.check_disk()?;
         ext4::check(device)?;
         self.update(|record| record.resizing = true)?;
         ext4::grow_offline(device)?;

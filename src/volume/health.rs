@@ -5,7 +5,8 @@ use std::sync::Arc;
 use futures::future::join_all;
 
 use super::slot::Slot;
-use super::{Error, Node, Result};
+use super::{Error, Node, Result, Volume};
+use crate::block::Mount;
 use crate::pool::{self, ImageId};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -37,6 +38,7 @@ impl From<Error> for Ailment {
             Error::Pool(pool::Error::ImageMissing(_)) => (Severity::DataLoss, "ImageMissing"),
             Error::Pool(pool::Error::ImageShort { .. }) => (Severity::DataLoss, "ImageShort"),
             Error::Pool(pool::Error::Overdrawn { .. }) => (Severity::Degraded, "PoolShortOfSpace"),
+            Error::ShutDown => (Severity::Inaccessible, "FilesystemShutDown"),
             _ => return Self::out_of_reach(error.to_string()),
         };
         Self { severity, reason: reason.into(), message: error.to_string() }
@@ -49,9 +51,13 @@ impl Node {
             let pool = slot.reach(node)?;
             let record = pool.record(id)?.ok_or(Error::NotFound(id))?;
             pool.whole_image(&record)?;
-            pool.check_writable()?;
-            // A volume that has all its blocks does not care how full its pool is.
-            Ok(if pool.needs_space(id) { pool.check_space() } else { Ok(()) }?)
+            Volume { node, pool: &pool, record }.check_disk()?;
+            for (path, _) in node.devices.mounts(id)? {
+                if Mount::at(&path)?.is_some_and(|(mount, _)| mount.has_shut_down()) {
+                    return Err(Error::ShutDown);
+                }
+            }
+            Ok(())
         };
         match async { self.look_at(&self.slot_of(id.pool).await?, check).await }.await {
             Err(error @ Error::NotFound(_)) => Err(error),
@@ -67,5 +73,13 @@ impl Node {
         };
         let outcomes = join_all(self.slots.iter().map(|slot| self.look_at(slot, check))).await;
         outcomes.into_iter().filter_map(Result::err).map(Ailment::from).collect()
+    }
+}
+
+impl Volume<'_> {
+    /// Fails if a write to the volume could fail. One that has all its blocks does not care how full its pool is.
+    pub(super) fn check_disk(&self) -> Result<()> {
+        self.pool.check_writable()?;
+        Ok(if self.pool.needs_space(self.record.id) { self.pool.check_space() } else { Ok(()) }?)
     }
 }

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
 
 use super::devices::Devices;
@@ -18,9 +17,6 @@ use crate::pool::{self, Disks, ImageId, Key, Kind, Pool, PoolId, Record};
 
 /// How long a question about all pools waits for any one of them.
 const POOL_PATIENCE: Duration = Duration::from_secs(2);
-
-/// In each direction. It bounds memory, and leaves most of a pool's threads to other calls.
-const STREAMS_AT_ONCE: usize = 8;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -41,8 +37,6 @@ pub struct Node {
     /// The volumes that count against the attach limit.
     pub(super) attached: Mutex<HashSet<ImageId>>,
     pub(super) throttle: Throttle,
-    pub(super) pulls: Arc<Semaphore>,
-    long_reads: Semaphore,
     busy: Arc<Mutex<HashSet<(Kind, Key)>>>,
     work: TaskTracker,
 }
@@ -65,8 +59,6 @@ impl Node {
         let node = Arc::new(Self {
             slots: settings.pools.iter().cloned().map(Slot::new).map(Arc::new).collect(),
             throttle: Throttle::new(settings.transfer_limit),
-            pulls: Arc::new(Semaphore::new(STREAMS_AT_ONCE)),
-            long_reads: Semaphore::new(STREAMS_AT_ONCE),
             settings,
             disks: Disks::default(),
             devices: Devices::discover()?,
@@ -184,7 +176,8 @@ impl Node {
         pool: PoolId,
         work: impl FnOnce(&Self, &Pool) -> Result<()> + Send + 'static,
     ) -> Result<()> {
-        let _permit = self.long_reads.acquire().await;
+        let slot = self.slot_of(pool).await?;
+        let _permit = slot.long_reads.acquire().await;
         self.in_pool(pool, work).await
     }
 
@@ -210,7 +203,9 @@ impl Node {
     ) -> Result<T> {
         self.in_turn(id, move |node, pool| {
             let record = pool.record(id)?.ok_or(Error::NotFound(id))?;
-            work(&mut Volume { node, pool, record })
+            let mut volume = Volume { node, pool, record };
+            volume.thaw_if_recorded()?;
+            work(&mut volume)
         })
         .await
     }

@@ -11,9 +11,14 @@ use crate::pool::{self, Pool, PoolId};
 /// Bounds the threads that a hung disk can swallow, so that other pools keep working.
 const CALLS_AT_ONCE: usize = 64;
 
+/// In each direction. It bounds memory, and leaves most of the pool's threads to other calls.
+const STREAMS_AT_ONCE: usize = 8;
+
 pub(super) struct Slot {
     pub settings: pool::Settings,
     pub turns: Arc<Semaphore>,
+    pub pulls: Arc<Semaphore>,
+    pub long_reads: Semaphore,
     /// One look at the pool as a whole at a time.
     pub survey_turn: Arc<Semaphore>,
     /// Once seen, no other pool is accepted in this place.
@@ -26,7 +31,17 @@ pub(super) struct Slot {
 impl Slot {
     pub fn new(settings: pool::Settings) -> Self {
         let (turns, survey_turn) = (Arc::new(Semaphore::new(CALLS_AT_ONCE)), Arc::new(Semaphore::new(1)));
-        Self { settings, turns, survey_turn, id: OnceLock::new(), open: Mutex::default(), opening: Mutex::default() }
+        let (pulls, long_reads) = (Arc::new(Semaphore::new(STREAMS_AT_ONCE)), Semaphore::new(STREAMS_AT_ONCE));
+        Self {
+            settings,
+            turns,
+            pulls,
+            long_reads,
+            survey_turn,
+            id: OnceLock::new(),
+            open: Mutex::default(),
+            opening: Mutex::default(),
+        }
     }
 
     pub fn id(&self) -> Option<PoolId> {

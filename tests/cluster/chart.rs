@@ -64,3 +64,9 @@ fn snapshot_parts_come_only_when_asked_for_or_when_their_crds_are_there() {
     let rendered = render(&["snapshots.metadata.enabled=true", "snapshots.metadata.caCert=PEM"]).unwrap();
     assert!(rendered.contains("kind: SnapshotMetadataService") && rendered.contains("csi-snapshot-metadata:"));
 }
+
+#[test]
+fn selinux_labels_come_as_mount_options_and_no_limit_kills_e2fsck() {
+    let rendered = render(&[]).unwrap();
+    assert!(rendered.contains("seLinuxMount: true") && !rendered.contains("limits"));
+}

@@ -152,3 +152,30 @@ fn a_record_is_cut_short_or_an_image_is_short_or_missing() {
         assert_eq!(health(&volume), "");
     }
 }
+
+#[test]
+fn a_filesystem_that_has_shut_down_is_unwell_until_it_is_staged_again() {
+    let rig = Rig::new();
+    for kind in ["xfs", "ext4"] {
+        let volume = rig.claim(kind).kind(kind).up();
+        sh!("xfs_io", "-x", "-c", "shutdown", volume.target);
+        assert_eq!(health(&volume), "FilesystemShutDown");
+        volume.down();
+        volume.up();
+        assert_eq!(health(&volume), "");
+    }
+}
+
+#[test]
+fn a_recovery_that_the_disk_refused_is_finished_once_it_can_be() {
+    let mut rig = Rig::on_disk("xfs", GIB, &[]);
+    let volume = rig.claim("one").create();
+    rig.server.kill();
+    // A power cut can undo this rename, which is not synced.
+    fs::rename(rig.image(&volume), rig.file(&volume, "draft")).unwrap();
+    sh!("mount", "-oremount,ro", rig.pool);
+    rig.server.restart();
+    refused(volume.attach(), Code::Unavailable, "Read-only file system");
+    sh!("mount", "-oremount,rw", rig.pool);
+    volume.up();
+}

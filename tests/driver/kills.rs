@@ -3,18 +3,8 @@
 use std::fs;
 
 use crate::rig::client::Outcome;
+use crate::rig::volume::Level::{self, *};
 use crate::rig::{Claim, GIB, MIB, Rig, Volume, assert_clean, eventually};
-
-/// How far a volume has got.
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
-enum Level {
-    Absent,
-    Created,
-    Attached,
-    Staged,
-    Published,
-}
-use Level::*;
 
 /// One try: a volume, and the names for copies of it.
 struct Case {
@@ -68,6 +58,7 @@ fn operations() -> Vec<Operation> {
         Operation { has_data: false, ..operation("delete", Created, delete, create) },
         Operation { has_data: false, ..operation("format", Attached, stage, unstage) },
         operation("attach", Created, attach, detach),
+        operation("attach read-only", Created, |case| case.volume.attach_as(true).map(drop), detach),
         operation("detach", Attached, detach, attach),
         Operation { prepare: expand, ..operation("stage and grow", Attached, stage, unstage) },
         operation("unstage", Staged, unstage, stage),
@@ -106,23 +97,38 @@ fn set_up(rig: &Rig, kind: &str, operation: &Operation) -> Case {
     case
 }
 
-fn check_and_clean_up(rig: &Rig, case: &Case, has_data: bool) {
-    let copy = Volume { id: id_of(case, "vol", "copy"), ..case.volume.clone() };
-    for volume in [&case.volume, &copy] {
+fn check_and_clean_up(rig: &Rig, case: &Case, operation: &Operation, reversed: bool) {
+    let (name, copy) = (operation.name, Volume { id: id_of(case, "vol", "copy"), ..case.volume.clone() });
+    if matches!((name, reversed), ("stage and grow" | "expand on node", false)) {
+        let staged = Volume { target: case.volume.staging.clone(), ..case.volume.clone() };
+        assert!(
+            staged.kind == "raw" || staged.visible_size() > staged.size + 80 * MIB,
+            "the repeated call did not grow it"
+        );
+    }
+    let exists = [
+        !matches!((name, reversed), ("create", true) | ("delete", false)),
+        matches!((name, reversed), ("restore" | "clone", false)),
+    ];
+    assert_eq!([case.volume.get().is_ok(), copy.get().is_ok()], exists);
+    let has_snapshot = matches!((name, reversed), ("snapshot", false) | ("delete snapshot", true) | ("restore", _));
+    assert_eq!(rig.snapshots().len(), usize::from(has_snapshot));
+    let restored = (has_snapshot && !exists[1]).then(|| case.copy.clone().from(&id_of(case, "snap", "snap")).create());
+
+    for (volume, _) in
+        [(&case.volume, exists[0]), (&copy, exists[1] || restored.is_some())].into_iter().filter(|(_, exists)| *exists)
+    {
         volume.down();
-        if volume.get().is_ok() {
-            volume.up();
-            if has_data {
-                volume.assert_holds(1);
-            }
-            // This would hang on a filesystem that was left frozen.
-            volume.write(2).unwrap();
-            let size = volume.get().unwrap().0;
-            assert!(rig.allocated(volume) >= size && volume.visible_size() > size / 2);
-            volume.down();
-            if volume.kind == "ext4" {
-                assert_clean("ext4", &rig.image(volume));
-            }
+        volume.up();
+        if operation.has_data {
+            volume.assert_holds(1);
+        }
+        volume.write(2).unwrap();
+        let size = volume.get().unwrap().0;
+        assert!(rig.allocated(volume) >= size && volume.visible_size() + 80 * MIB > size);
+        volume.down();
+        if volume.kind == "ext4" {
+            assert_clean("ext4", &rig.image(volume));
         }
         volume.delete().unwrap();
     }
@@ -143,14 +149,15 @@ fn killed_anywhere(kind: &str, pool: &str) {
             if !point.starts_with("killed") {
                 outcome.unwrap();
                 assert!(step > 0, "{} has no fail point; is the feature on?", operation.name);
-                check_and_clean_up(&rig, &case, operation.has_data);
+                check_and_clean_up(&rig, &case, &operation, false);
                 break;
             }
             println!("{}: {point}, then {}", operation.name, if reverses { "reversed" } else { "repeated" });
             kills += 1;
             rig.server.restart();
+            assert!(operation.from < Published || kind == "raw" || !case.volume.is_frozen());
             if reverses { (operation.reverse)(&case) } else { (operation.call)(&case) }.unwrap();
-            check_and_clean_up(&rig, &case, operation.has_data);
+            check_and_clean_up(&rig, &case, &operation, reverses);
         }
         eventually("the room to be as it was", || (rig.room(&[]).abs_diff(room) <= 2 * MIB).then_some(()));
     }

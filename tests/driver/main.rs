@@ -17,6 +17,7 @@ mod model;
 mod pools;
 mod power;
 mod publish;
+mod safeguards;
 mod server;
 mod snapshots;
 mod space;

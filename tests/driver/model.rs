@@ -3,17 +3,8 @@
 use std::time::{Duration, Instant};
 
 use crate::rig::client::Outcome;
+use crate::rig::volume::Level::{self, *};
 use crate::rig::{Claim, Code, GIB, KINDS, MIB, Rig, Volume, eventually, names_in};
-
-#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
-enum Level {
-    Absent,
-    Created,
-    Attached,
-    Staged,
-    Published,
-}
-use Level::*;
 
 #[derive(Clone, Copy, Debug)]
 enum Call {

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use crate::rig::client::Outcome;
 use crate::rig::writer::{Writer, blocks_in};
-use crate::rig::{Claim, GIB, MIB, Rig, eventually};
+use crate::rig::{Claim, GIB, MIB, Rig, Volume, eventually, write_synced};
 use crate::sh;
 
 fn cut_power(rig: &Rig) {
@@ -33,7 +33,10 @@ fn churn(claim: &Claim, calls: &AtomicU32) -> HashMap<String, [State; 2]> {
         let (name, volume) = (&claim.request.name, || claim.try_create());
         let Ok(made) = volume() else { break };
         let steps: [(&dyn Fn() -> Outcome, State); 5] = [
-            (&|| made.attach().map(drop), (Some((MIB, true)), false)),
+            (
+                &|| made.attach().and_then(|device| Ok(write_synced(&device, made.id.as_bytes())?)),
+                (Some((MIB, true)), false),
+            ),
             (&|| made.expand(2 * MIB).map(drop), (Some((2 * MIB, true)), false)),
             (&|| made.detach(), (Some((2 * MIB, false)), false)),
             (&|| made.snapshot(name).map(drop), (Some((2 * MIB, false)), true)),
@@ -75,16 +78,32 @@ fn every_acknowledged_call_and_synced_write_survives() {
 
         let snapshots = rig.snapshots();
         for (id, possible) in states {
-            let found = crate::rig::Volume { id: id.clone(), ..volumes[0].clone() }.get();
+            let volume = Volume { id: id.clone(), ..volumes[0].used_as("raw") };
+            let found = volume.get();
             assert!(found.as_ref().err().is_none_or(|status| status.code() == tonic::Code::NotFound), "{found:?}");
             let has_snapshot = snapshots.iter().any(|snapshot| snapshot.source_volume_id == id);
             let state = (found.ok().map(|(size, holders)| (size, !holders.is_empty())), has_snapshot);
             assert!(possible.contains(&state), "{kind} on {pool}: {state:?} is not among {possible:?}");
+            // Its id was written to it before it was grown.
+            let is_marked =
+                |volume: &Volume| std::fs::read(volume.attach().unwrap()).unwrap().starts_with(id.as_bytes());
+            assert!(state.0.is_none_or(|(size, _)| is_marked(&volume) || size == MIB));
+            for snapshot in snapshots.iter().filter(|snapshot| snapshot.source_volume_id == id) {
+                let restored = rig.claim("restored").kind("raw").size(2 * MIB).from(&snapshot.snapshot_id).create();
+                assert!(is_marked(&restored));
+                restored.remove();
+                rig.delete_snapshot(&snapshot.snapshot_id).unwrap();
+            }
+            volume.detach().and_then(|()| volume.delete()).unwrap();
         }
-        for volume in volumes {
+        for volume in &volumes {
             volume.stage().and_then(|()| volume.publish()).unwrap();
-            assert!(blocks_in(&volume) >= acknowledged, "{kind} on {pool}");
+            assert!(blocks_in(volume) >= acknowledged, "{kind} on {pool}");
+            volume.remove();
         }
+        // The creation that the cut interrupted may have gone through.
+        rig.list().unwrap().into_keys().for_each(|id| Volume { id, ..volumes[0].clone() }.delete().unwrap());
+        rig.assert_nothing_left();
     }
 }
 
@@ -93,6 +112,9 @@ fn every_acknowledged_call_and_synced_write_survives() {
 fn without_the_directorys_fsync_an_acknowledged_attach_is_lost() {
     for (pool, syncs) in [("xfs", true), ("xfs", false), ("ext4", true), ("ext4", false)] {
         let mut rig = Rig::on_disk(pool, GIB, &[]);
+        if pool == "ext4" {
+            sh!("mount", "-oremount,commit=600", rig.pool);
+        }
         let volume = rig.claim("one").create();
         std::fs::write(&rig.server.failpoint, if syncs { "" } else { "skip directory.sync" }).unwrap();
         volume.attach().unwrap();

@@ -12,6 +12,16 @@ use super::client::{Outcome, topology};
 use super::{Csi, MIB, NODE, Sandbox, noise, write_synced};
 use crate::call;
 
+/// How far a volume has got.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub enum Level {
+    Absent,
+    Created,
+    Attached,
+    Staged,
+    Published,
+}
+
 pub fn capability(kind: &str, mode: Mode, flags: &[&str]) -> VolumeCapability {
     let mount_flags = flags.iter().map(ToString::to_string).collect();
     let access = match kind {

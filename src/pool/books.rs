@@ -1,0 +1,106 @@
+//! Who was promised what. Pools on one filesystem draw on the same space, so they share the books.
+//!
+//! Free space alone says too little: a thick image may own fewer blocks than its size, while it is
+//! being made, while it shares blocks with a copy, or on a filesystem that cannot reserve. The
+//! difference is debt, and is not offered again.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::time::Instant;
+
+use parking_lot::{Mutex, RwLock};
+use rustix::fs::OFlags;
+
+use super::{Directory, ImageId, Part, Provisioning};
+use crate::block::extents;
+
+/// The books of every filesystem that holds a pool, by device number or btrfs id.
+#[derive(Default)]
+pub struct Disks(pub(super) Mutex<HashMap<u128, Arc<Disk>>>);
+
+#[derive(Default)]
+pub(super) struct Disk {
+    /// Never held across I/O.
+    pub books: Mutex<Books>,
+    /// Makes checking and promising one step.
+    pub admission: Mutex<()>,
+    /// Shared while allocating. Half-allocated images count twice, so a refusal waits for them.
+    pub allocating: RwLock<()>,
+    /// How many deleted images are still giving their blocks back.
+    pub freeing: AtomicUsize,
+}
+
+#[derive(Default)]
+pub(super) struct Books {
+    pub promises: BTreeMap<ImageId, Promise>,
+    pub totals: Totals,
+    pub measured: Option<Instant>,
+}
+
+#[derive(Clone)]
+pub(super) struct Promise {
+    pub directory: Arc<Directory>,
+    pub provisioning: Provisioning,
+    pub size: u64,
+    /// What a draft is about to take, even if it is thin.
+    pub pending: u64,
+    /// The blocks that the image has to itself.
+    pub owned: u64,
+    pub shares: bool,
+    pub is_temporary: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Totals {
+    pub thick_debt: i128,
+    /// The part of that which is owed for shared blocks, and so cannot be allocated in advance.
+    pub shared_debt: i128,
+    pub thin_promised: i128,
+    pub thin_owned: i128,
+}
+
+impl Books {
+    pub fn set(&mut self, id: ImageId, promise: Option<Promise>) {
+        let old = match promise.clone() {
+            Some(promise) => self.promises.insert(id, promise),
+            None => self.promises.remove(&id),
+        };
+        for (sign, promise) in [(-1, old), (1, promise)] {
+            let Some(promise) = promise else { continue };
+            self.totals.thick_debt += sign * i128::from(promise.debt());
+            if promise.shares && promise.size > 0 && promise.provisioning == Provisioning::Thick {
+                self.totals.shared_debt += sign * i128::from(promise.debt());
+            }
+            if promise.provisioning == Provisioning::Thin {
+                self.totals.thin_promised += sign * i128::from(promise.size);
+                self.totals.thin_owned += sign * i128::from(promise.owned.min(promise.size));
+            }
+        }
+    }
+}
+
+impl Promise {
+    pub fn debt(&self) -> u64 {
+        let outright = if self.provisioning == Provisioning::Thick { self.size } else { 0 };
+        outright.max(self.pending).saturating_sub(self.owned)
+    }
+
+    pub fn figures(&self) -> (u64, u64, u64, bool) {
+        (self.size, self.pending, self.owned, self.shares)
+    }
+
+    pub fn measured(self, id: ImageId) -> Self {
+        let owned = |file: File| match self.shares {
+            true => extents::total(&file, |extent| !extent.is_shared).ok(),
+            false => file.metadata().ok().map(|metadata| metadata.blocks() * 512),
+        };
+        let file = || {
+            [Part::Draft, Part::Image].iter().find_map(|part| self.directory.file(id, *part, OFlags::RDONLY).ok()?)
+        };
+        let is_owed_anything = self.size.max(self.pending) > 0;
+        Self { owned: is_owed_anything.then(file).flatten().and_then(owned).unwrap_or(0), ..self }
+    }
+}
