@@ -19,8 +19,12 @@ set -e
 for module in $(/busybox cat /modules); do /busybox insmod "/$module"; done
 mount() { /busybox mount -t "$1" -o "$2" "$3" "/host$4"; }
 mount 9p ro,trans=virtio,msize=524288,cache=loose host
+# The project may lie under a folder that is about to be covered.
+project=/host$(/busybox cat /project)
+/busybox mkdir /kept; /busybox mount -o bind "$project" /kept
 mount devtmpfs rw dev /dev; mount proc rw proc /proc; mount sysfs rw sys /sys; mount tmpfs rw tmp /tmp; mount tmpfs rw run /run
 mount ext4 rw /host/dev/vda /var/tmp
+/busybox mkdir -p "$project"; /busybox mount -o move /kept "$project"
 /busybox cp /job /host/run/job
 exec /busybox switch_root /host /bin/sh /run/job
 "#;
@@ -57,7 +61,9 @@ fn the_integration_tests_pass_on_linux_6_1() {
         "export {settings}\n'{}' --test-threads=2 --color=never {skips} {only}\n/bin/busybox poweroff -f\n",
         program.display()
     );
-    for (name, text) in [("init", INIT), ("job", &job), ("modules", &files.join("\n"))] {
+    for (name, text) in
+        [("init", INIT), ("job", &job), ("project", env!("CARGO_MANIFEST_DIR")), ("modules", &files.join("\n"))]
+    {
         fs::write(initramfs.join(name), text).unwrap();
     }
     sh!("sh", "-ec", r#"cd "$0"; chmod +x init; find . | /bin/busybox cpio -o -H newc >../initrd"#, initramfs);

@@ -16,7 +16,9 @@ git -C "$scratch/git" add --all
 git -C "$scratch/git" -c user.name=test -c user.email=test@localhost commit --quiet --message=test
 
 check() {
-  CARGO_TARGET_DIR=$PWD/target/installed cargo install --locked --quiet --force --root "$scratch" "$@"
+  # The image has this code optimised. Here only its packaging is in question.
+  CARGO_TARGET_DIR=$PWD/target/installed cargo install --locked --quiet --force --root "$scratch" \
+    --config profile.release.package.bowline-csi.opt-level=0 "$@"
   # A build without the feature has no fail points.
   if grep -q BOWLINE_FAILPOINT_FILE "$scratch/bin/bowline"; then exit 1; fi
   BOWLINE_UNDER_TEST=$scratch/bin/bowline cargo test --locked --features failpoints --test driver whole_life
