@@ -16,7 +16,8 @@ use crate::os::{Context, if_exists};
 
 /// Records are far smaller. Reading stops here, so that a stray huge file costs nothing.
 const LARGEST_RECORD: u64 = 64 * 1024;
-const PADDED_SIZE: usize = 1024;
+/// A whole block. btrfs keeps smaller files in its metadata, and cannot rewrite those on a full disk.
+const PADDED_SIZE: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Part {
