@@ -2,7 +2,7 @@
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
-    let descriptors = protox::compile(["csi.proto", "peer.proto"], ["proto"])?;
+    let descriptors = protox::compile(["csi.proto", "peer.proto", "admin.proto"], ["proto"])?;
 
     // A message that carries secrets gets no `Debug`, so it cannot be logged by accident.
     let mut with_secrets = Vec::new();

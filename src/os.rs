@@ -38,8 +38,8 @@ pub fn if_exists<T>(result: Result<T, impl Into<io::Error>>) -> io::Result<Optio
     }
 }
 
-/// Tries until `attempt` gives a value, for about half a second. udev, and any child between clone
-/// and exec, hold devices, locks and mounts for a moment; that is not worth an error.
+/// Tries until `attempt` gives a value, for about half a second. udev and the like hold devices,
+/// locks and mounts for a moment; that is not worth an error.
 pub fn patiently<T, E>(mut attempt: impl FnMut() -> Result<Option<T>, E>) -> Result<Option<T>, E> {
     for doublings in 0..12 {
         if let Some(value) = attempt()? {

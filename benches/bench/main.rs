@@ -6,6 +6,7 @@ mod rig;
 
 mod kubernetes;
 mod lifecycle;
+mod shared;
 mod snapshots;
 
 use std::time::{Duration, Instant};
@@ -16,6 +17,7 @@ const PARTS: &[Part] = &[
     ("reflink", snapshots::reflink),
     ("copy", snapshots::copy),
     ("transfer", snapshots::transfer),
+    ("shared", shared::run),
     ("kubernetes", kubernetes::run),
 ];
 

@@ -75,7 +75,7 @@ pub fn copy() {
 }
 
 pub fn transfer() {
-    let split = Split::start(Sandbox::new(), &[]);
+    let split = Split::start(Sandbox::with_network(), &[]);
     let volume = filled(split.claim("source").size(10 * GIB).thin().on("node-a").up());
     let snapshot = volume.snapshot_with("snap", &[("maxFreeze", "10m")]).unwrap();
     let (image, copy) = (split.sandbox.path(&format!("node-a/images/{snapshot}.img")), split.sandbox.path("copy"));

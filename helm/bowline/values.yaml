@@ -9,6 +9,8 @@ image:
 #   path        where it is on the node
 #   reserve     space that volumes leave free, as bytes or a percentage
 #   mountPoint  whether path must be the top of a mounted filesystem
+#   shared      whether path is one directory (NFS, CephFS, GlusterFS) that several nodes have mounted
+#   nfs         in place of path, an export for the driver to mount and share: {server, export, options}
 # /var/lib/bowline is taken to be on the root disk: it need not be a mount point, and 20% is reserved so
 # that thick volumes never cause disk-pressure evictions. Any other path must be one, and reserves 256Mi.
 pools:

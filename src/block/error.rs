@@ -34,6 +34,8 @@ pub enum Error {
     BadMountOption { option: String, problem: String },
     #[error("cannot mount the {filesystem} on {device}: {cause}; nothing was reformatted, and it may need repair")]
     Unmountable { filesystem: Filesystem, device: LoopNumber, cause: String },
+    #[error("cannot mount {export}: {cause}")]
+    NfsRefused { export: String, cause: String },
     #[error("the ext4 on {device} needs repair by hand, and was left as it is: {findings}")]
     NeedsRepair { device: LoopNumber, findings: String },
     #[error(

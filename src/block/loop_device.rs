@@ -10,7 +10,7 @@ use linux_raw_sys::loop_device::{LO_FLAGS_AUTOCLEAR, LO_FLAGS_DIRECT_IO, LO_FLAG
 use nix::errno::Errno;
 use nix::libc;
 
-use super::{Error, Result, sys, users};
+use super::{Error, Result, copy, sys, users};
 use crate::os::{Context, patiently};
 
 pub(super) const READ_ONLY: u32 = LO_FLAGS_READ_ONLY as u32;
@@ -66,6 +66,17 @@ impl LoopNumber {
         self.attribute(DISCARD_LIMIT).as_deref() == Some("0")
     }
 
+    pub fn owner(self) -> Option<Owner> {
+        self.attribute("loop/sizelimit")?.parse().ok().filter(|limit| *limit >= Owner::LOWEST).map(Owner)
+    }
+
+    /// Makes all I/O fail from now on, for those who have the device open too, by shrinking it to one
+    /// read-only sector. With none at all, older kernels would check no bounds.
+    pub fn sever(self) -> Result<()> {
+        let sever = |file: File| sys::set_read_only(&file, true).and_then(|()| sys::loop_limit_size(&file, 512));
+        Ok(File::open(self.path()).and_then(|file| Ok(sever(file)?)).doing(format_args!("cut {self} off"))?)
+    }
+
     pub fn size(self) -> Option<u64> {
         Some(self.attribute("size")?.parse::<u64>().ok()? * 512)
     }
@@ -118,6 +129,20 @@ pub struct Mapping {
     pub read_only: bool,
     /// Whether discards and zeroing may punch holes in the file.
     pub discard: bool,
+    pub owner: Option<Owner>,
+}
+
+/// Tells the devices of nodes that share a kernel, as kind's do. It is kept as a size limit that no image
+/// reaches, because that is the one setting which can be read back without asking the backing file's server.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Owner(pub(super) u64);
+
+impl Owner {
+    const LOWEST: u64 = 1 << 62;
+
+    pub fn new(hash: i64) -> Self {
+        Self(Self::LOWEST | (hash.cast_unsigned() % Self::LOWEST))
+    }
 }
 
 /// An open, bound loop device. While it is open, its number cannot come to mean another file.
@@ -161,6 +186,15 @@ impl LoopDevice {
 
     pub fn size(&self) -> Result<u64> {
         Ok((&self.file).seek(SeekFrom::End(0)).doing(format_args!("measure {}", self.number))?)
+    }
+
+    /// False for a device that was fenced or cut off.
+    pub fn is_readable(&self) -> bool {
+        let read = |file: File| {
+            copy::go_direct(&file);
+            copy::Buffer::default().read(&file, &(0..4096))
+        };
+        File::open(self.number.path()).and_then(read).is_ok()
     }
 
     pub fn is_mounted(&self) -> Result<bool> {

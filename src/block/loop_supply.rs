@@ -86,13 +86,13 @@ impl LoopSupply {
     }
 
     /// Maps `backing` just for `work`. If the driver dies meanwhile, the kernel unbinds the device.
-    pub fn map_briefly(
+    pub fn map_briefly<E: From<Error>>(
         self: &Arc<Self>,
         backing: &File,
         sector_size: u32,
-        work: impl FnOnce(&LoopDevice) -> Result<()>,
-    ) -> Result<()> {
-        let mapping = Mapping { sector_size, read_only: false, discard: true };
+        work: impl FnOnce(&LoopDevice) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mapping = Mapping { sector_size, read_only: false, discard: true, owner: None };
         let device = self.bind_new(|number| bind(number, backing, mapping, DIRECT_IO | AUTOCLEAR))?;
         let (outcome, number) = (work(&device), device.number);
         drop(device);
@@ -168,7 +168,12 @@ impl LoopSupply {
     /// A parked device unbinds itself when it is closed, by a kill too.
     fn park(number: LoopNumber) -> Result<Option<LoopDevice>> {
         let nothing = memfd_create("bowline-spare", MemfdFlags::CLOEXEC).doing("make a memory file")?;
-        bind(number, &nothing.into(), Mapping { sector_size: 512, read_only: false, discard: true }, AUTOCLEAR)
+        bind(
+            number,
+            &nothing.into(),
+            Mapping { sector_size: 512, read_only: false, discard: true, owner: None },
+            AUTOCLEAR,
+        )
     }
 
     fn shelve(&self, device: LoopDevice) -> Result<()> {

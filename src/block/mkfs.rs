@@ -4,7 +4,7 @@ use std::fs::File;
 use std::sync::OnceLock;
 
 use super::tool::{self, Tool};
-use super::{Filesystem, MkfsOptions, Result};
+use super::{Filesystem, LoopDevice, MkfsOptions, Result};
 
 const EXT4_FEATURES: &str = "none,has_journal,ext_attr,dir_index,filetype,extent,flex_bg,sparse_super,large_file,\
                              huge_file,dir_nlink,extra_isize,metadata_csum,64bit,meta_bg";
@@ -12,11 +12,23 @@ const EXT4_FEATURES: &str = "none,has_journal,ext_attr,dir_index,filetype,extent
 /// A flag, a setting for it, and the first version that knows the setting; older ones refuse it.
 type Pinned<'a> = (&'a str, &'a str, (u32, u32));
 
-/// Formats `image`, which must read as zeros throughout: that lets mkfs skip the journal and inode
-/// tables. It writes to the file and not through a device, where zeroing would mean writing.
-pub fn format(filesystem: Filesystem, image: &File, sector_size: u32, options: &MkfsOptions) -> Result<()> {
-    let mut arguments = arguments(filesystem, version(filesystem)?, sector_size, options);
-    arguments.push(tool::path_of(image));
+#[derive(Clone, Copy)]
+pub enum Target<'a> {
+    /// One that reads as zeros throughout. It is quicker than a device, where zeroing means writing.
+    Image(&'a File),
+    Device {
+        device: &'a LoopDevice,
+        is_zeroed: bool,
+    },
+}
+
+pub fn format(filesystem: Filesystem, target: Target, sector_size: u32, options: &MkfsOptions) -> Result<()> {
+    let (path, is_zeroed) = match target {
+        Target::Image(image) => (tool::path_of(image), true),
+        Target::Device { device, is_zeroed } => (device.number.to_string(), is_zeroed),
+    };
+    let mut arguments = arguments(filesystem, version(filesystem)?, sector_size, is_zeroed, options);
+    arguments.push(path);
     program(filesystem).run(&arguments.iter().map(String::as_str).collect::<Vec<_>>())
 }
 
@@ -42,8 +54,17 @@ fn version(filesystem: Filesystem) -> Result<(u32, u32)> {
     }
 }
 
-fn arguments(filesystem: Filesystem, version: (u32, u32), sector_size: u32, options: &MkfsOptions) -> Vec<String> {
+fn arguments(
+    filesystem: Filesystem,
+    version: (u32, u32),
+    sector_size: u32,
+    is_zeroed: bool,
+    options: &MkfsOptions,
+) -> Vec<String> {
     let sector = format!("size={sector_size}");
+    // On zeros, mkfs.ext4 can skip the journal and the inode tables.
+    let [journal, tables] =
+        ["lazy_journal_init", "assume_storage_prezeroed"].map(|key| format!("{key}={}", u8::from(is_zeroed)));
     let (switches, pinned): (&[&str], &[Pinned]) = match filesystem {
         Filesystem::Xfs => (
             &["-q", "-f", "-K"],
@@ -64,8 +85,8 @@ fn arguments(filesystem: Filesystem, version: (u32, u32), sector_size: u32, opti
                 ("-O", EXT4_FEATURES, (0, 0)),
                 ("-E", "nodiscard", (0, 0)),
                 ("-E", "lazy_itable_init=1", (0, 0)),
-                ("-E", "lazy_journal_init=1", (0, 0)),
-                ("-E", "assume_storage_prezeroed=1", (1, 47)),
+                ("-E", &journal, (0, 0)),
+                ("-E", &tables, (1, 47)),
             ],
         ),
         Filesystem::Btrfs => (&["-q", "-f", "-K"], &[("-O", "^block-group-tree", (6, 3))]),
@@ -95,7 +116,7 @@ mod tests {
 
     #[test]
     fn newer_features_are_turned_off_only_where_mkfs_knows_them() {
-        let xfs = |version| arguments(Filesystem::Xfs, version, 4096, &MkfsOptions::default()).join(" ");
+        let xfs = |version| arguments(Filesystem::Xfs, version, 4096, true, &MkfsOptions::default()).join(" ");
         assert!(!xfs((5, 13)).contains("nrext64"));
         assert!(xfs((6, 18)).ends_with("rmapbt=0,metadir=0 -i nrext64=0,exchange=0 -n parent=0"));
     }
@@ -103,7 +124,7 @@ mod tests {
     #[test]
     fn the_users_setting_replaces_ours() {
         let options = MkfsOptions::parse(Filesystem::Xfs, "-m bigtime=0").unwrap();
-        let line = arguments(Filesystem::Xfs, (6, 1), 512, &options).join(" ");
+        let line = arguments(Filesystem::Xfs, (6, 1), 512, true, &options).join(" ");
         assert_eq!(line, "-q -f -K -s size=512 -m inobtcount=1,rmapbt=0,bigtime=0 -i nrext64=0");
     }
 }

@@ -17,6 +17,7 @@ mod mkfs_options;
 pub mod mount;
 mod mount_options;
 pub mod mount_table;
+pub mod nfs;
 #[allow(unsafe_code)]
 mod spawn;
 #[allow(unsafe_code)]
@@ -27,7 +28,7 @@ mod users;
 pub use error::{Error, Result};
 pub use filesystem::Filesystem;
 pub use grow::{grow_online, needs_growth};
-pub use loop_device::{LoopDevice, LoopNumber, Mapping};
+pub use loop_device::{LoopDevice, LoopNumber, Mapping, Owner};
 pub use loop_supply::LoopSupply;
 pub use mkfs_options::MkfsOptions;
 pub use mount::Mount;

@@ -16,7 +16,7 @@ use super::{Error, Filesystem, LoopDevice, LoopNumber, MountOptions, Result, mou
 use crate::os::{Context, patiently};
 
 /// A handle on a mount, attached or not. It keeps meaning that mount whatever happens to its path.
-pub struct Mount(OwnedFd);
+pub struct Mount(pub(super) OwnedFd);
 
 /// What a mount shows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -170,6 +170,11 @@ impl Mount {
         Ok(rustix::fs::fstatvfs(&self.0).doing("read the filesystem's usage")?)
     }
 
+    /// Makes xfs and ext4 fail all I/O from now on, and write nothing more. btrfs cannot be asked to.
+    pub fn shut_down(&self) {
+        _ = self.open_root().map(|root| sys::shut_down(&root));
+    }
+
     /// A filesystem that has shut down fails even a question that it could answer from memory.
     pub fn has_shut_down(&self) -> bool {
         let ask = |root| Ok(rustix::fs::fgetxattr(root, "trusted.bowline", &mut [0u8; 0])?);
@@ -188,6 +193,11 @@ pub fn unmount(path: &Path) -> Result<()> {
         unmounted => unmounted.map(Some),
     };
     patiently(attempt).doing(format_args!("unmount {path:?}"))?.ok_or_else(|| Error::MountInUse(path.into()))
+}
+
+/// Takes a mount off its path, whoever is still using it.
+pub fn unmount_lazily(path: &Path) -> Result<()> {
+    Ok(api::unmount(path, api::UnmountFlags::DETACH).doing(format_args!("unmount {path:?}"))?)
 }
 
 fn source_in_table(path: &Path) -> Result<Option<Source>> {

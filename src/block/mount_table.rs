@@ -15,6 +15,8 @@ pub struct Entry {
     pub point: PathBuf,
     pub filesystem: String,
     pub source: PathBuf,
+    /// Those of the filesystem, separated by commas.
+    pub options: String,
 }
 
 impl Entry {
@@ -43,13 +45,14 @@ pub(super) fn read(process: &Path) -> Result<Vec<Entry>, OsError> {
 fn parse(line: &[u8]) -> Option<Entry> {
     let fields: Vec<_> = line.split(|&byte| byte == b' ').collect();
     let [id, _, _, root, point, rest @ ..] = fields.as_slice() else { return None };
-    let [filesystem, source, ..] = rest.split(|field| *field == b"-").nth(1)? else { return None };
+    let [filesystem, source, options, ..] = rest.split(|field| *field == b"-").nth(1)? else { return None };
     Some(Entry {
         id: str::from_utf8(id).ok()?.parse().ok()?,
         root: unescape(root),
         point: unescape(point),
         filesystem: String::from_utf8_lossy(filesystem).into_owned(),
         source: unescape(source),
+        options: String::from_utf8_lossy(options).into_owned(),
     })
 }
 

@@ -46,6 +46,7 @@ mod raw {
     nix::ioctl_none_bad!(drop_cache, ioctl::BLKFLSBUF);
     nix::ioctl_none_bad!(freeze, ioctl::FIFREEZE);
     nix::ioctl_none_bad!(thaw, ioctl::FITHAW);
+    nix::ioctl_read!(shut_down, b'X', 125, u32);
     nix::ioctl_read!(xfs_geometry, b'X', 100, XfsGeometry);
     nix::ioctl_write_ptr!(xfs_grow, b'X', 110, XfsGrowth);
     nix::ioctl_read_bad!(btrfs_info, ioctl::BTRFS_IOC_FS_INFO, btrfs_ioctl_fs_info_args);
@@ -76,6 +77,7 @@ pub fn loop_configure(device: &impl AsFd, backing: &impl AsFd, mapping: Mapping,
     // cipher to use it. Later kernels ignore it.
     config.info.lo_encrypt_key_size = (!mapping.discard).into();
     config.info.lo_flags = flags;
+    config.info.lo_sizelimit = mapping.owner.map_or(0, |owner| owner.0);
     // SAFETY: `config` is the type this ioctl reads, and outlives the call.
     unsafe { raw::loop_configure(raw_fd(device), &config) }.map(drop)
 }
@@ -91,6 +93,12 @@ pub fn loop_status(device: &impl AsFd) -> nix::Result<loop_info64> {
 pub fn loop_set_status(device: &impl AsFd, status: &loop_info64) -> nix::Result<()> {
     // SAFETY: `status` is the type this ioctl reads.
     unsafe { raw::loop_set_status(raw_fd(device), status) }.map(drop)
+}
+
+/// Needs no earlier status, which a file server that has dropped the backing file would not give.
+pub fn loop_limit_size(device: &impl AsFd, bytes: u64) -> nix::Result<()> {
+    // SAFETY: the struct holds only integers, for which zero is valid.
+    loop_set_status(device, &loop_info64 { lo_sizelimit: bytes, ..unsafe { zeroed() } })
 }
 
 pub fn loop_clear(device: &impl AsFd) -> nix::Result<()> {
@@ -121,6 +129,12 @@ pub fn freeze(root: &impl AsFd) -> nix::Result<()> {
 pub fn thaw(root: &impl AsFd) -> nix::Result<()> {
     // SAFETY: the kernel ignores this ioctl's argument.
     unsafe { raw::thaw(raw_fd(root)) }.map(drop)
+}
+
+pub fn shut_down(root: &impl AsFd) -> nix::Result<()> {
+    let mut without_flushing_the_log = 2;
+    // SAFETY: the request number encodes the size of the argument, which outlives the call.
+    unsafe { raw::shut_down(raw_fd(root), &mut without_flushing_the_log) }.map(drop)
 }
 
 pub fn xfs_geometry(root: &impl AsFd) -> nix::Result<XfsGeometry> {

@@ -41,7 +41,7 @@ impl Tool {
         let _turn = futures::executor::block_on(self.turns.acquire());
         let run = || {
             let printed = File::from(memfd_create(self.program, MemfdFlags::CLOEXEC)?);
-            let status = spawn::run(self.program, arguments, &printed)?;
+            let status = spawn::run(self.program, arguments, path_of(&printed))?;
             let mut start = [0; 2048];
             printed.read_at(&mut start, 0).map(|length| Output { status, summary: summarise(&start[..length]) })
         };

@@ -1,8 +1,10 @@
 //! Flags and commands. This layer wires the others together.
 
+mod admin;
 mod certs;
 mod flags;
 mod logging;
+mod node_flags;
 mod pvs;
 mod run;
 
@@ -11,7 +13,8 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use flags::{NodeFlags, ServerFlags, TlsFlags};
+use flags::{EndpointFlag, ServerFlags, TlsFlags};
+use node_flags::NodeFlags;
 
 type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
@@ -61,7 +64,9 @@ enum Command {
     /// Print PersistentVolumes for the volumes in this node's pools, for `kubectl create -f -`
     Pvs(pvs::PvsFlags),
     /// Succeed if the driver answers on its socket
-    Probe(ServerFlags),
+    Probe(EndpointFlag),
+    /// Take a volume in a shared pool from a node that is off, so that another can attach it
+    ForceDetach(admin::ForceDetachFlags),
 }
 
 pub fn main() -> ExitCode {
@@ -75,7 +80,8 @@ pub fn main() -> ExitCode {
         }
         Command::Certs(flags) => run::to_end(certs::run(flags)),
         Command::Pvs(flags) => pvs::run(&flags),
-        Command::Probe(server) => run::to_end(run::probe(&server)),
+        Command::Probe(endpoint) => run::to_end(admin::probe(&endpoint)),
+        Command::ForceDetach(flags) => run::to_end(admin::force_detach(flags)),
     };
     outcome.map_or_else(
         |error| {

@@ -6,7 +6,7 @@ use clap::Args;
 use serde_json::json;
 
 use super::{NodeFlags, Outcome};
-use crate::cluster::manifests;
+use crate::cluster::{Reach, manifests};
 use crate::pool::{self, Kind};
 
 #[derive(Args)]
@@ -19,7 +19,7 @@ pub struct PvsFlags {
     storage_class: String,
 
     /// The access mode that the claims ask for; with another they would not bind, and get empty volumes
-    #[arg(long, default_value = "ReadWriteOnce", value_parser = ["ReadWriteOnce", "ReadWriteOncePod"])]
+    #[arg(long, default_value = "ReadWriteOnce", value_parser = ["ReadWriteOnce", "ReadWriteOncePod", "ReadWriteMany", "ReadOnlyMany"])]
     access_mode: String,
 
     #[command(flatten)]
@@ -31,25 +31,27 @@ pub fn run(flags: &PvsFlags) -> Outcome {
     let (node, mut missing) = (flags.node.node_id()?, flags.volumes.clone());
     let (mut records, mut problems) = (Vec::new(), Vec::new());
     for settings in flags.node.pool_settings()? {
+        let reach =
+            if settings.sharing.is_some() { Reach::SharedPool(settings.name) } else { Reach::Node(node.clone()) };
         for record in pool::read_records(&settings.path, Kind::Volume).unwrap_or_else(|error| vec![Err(error)]) {
             let Ok(record) = record.map_err(|error| problems.push(error.to_string())) else { continue };
             let is_meant = |given: &String| [record.id.to_string(), record.name.clone()].contains(&given.trim().into());
             if flags.volumes.is_empty() || flags.volumes.iter().any(is_meant) {
                 missing.retain(|given| !is_meant(given));
-                records.push(record);
+                records.push((record, reach.clone()));
             }
         }
     }
     let (claims, mut items): (Vec<_>, _) =
-        (records.iter().filter_map(|record| record.claim.clone()).collect(), Vec::new());
-    for mut record in records {
+        (records.iter().filter_map(|(record, _)| record.claim.clone()).collect(), Vec::new());
+    for (mut record, reach) in records {
         if let Some(claim) = record.claim.take_if(|claim| claims.iter().filter(|other| *other == claim).count() > 1) {
             problems.push(format!(
                 "{} is one of several made for the claim {:?}, so it is kept for none; name the right one",
                 record.id, claim.name
             ));
         }
-        items.push(manifests::persistent_volume(&record, &node, &flags.storage_class, &flags.access_mode));
+        items.push(manifests::persistent_volume(&record, &reach, &flags.storage_class, &flags.access_mode));
     }
     writeln!(std::io::stdout(), "{:#}", json!({"apiVersion": "v1", "kind": "List", "items": items}))?;
     problems.extend(missing.iter().map(|given| format!("no pool here has the volume {given:?}")));

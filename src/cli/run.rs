@@ -10,8 +10,6 @@ use tokio_util::sync::CancellationToken;
 
 use super::{NodeFlags, Outcome, ServerFlags, TlsFlags};
 use crate::cluster::{Cluster, Kubernetes, Role, Tls, serve_peers};
-use crate::csi::proto::ProbeRequest;
-use crate::csi::proto::identity_client::IdentityClient;
 use crate::csi::{ControllerService, NodeService, Services, Socket};
 use crate::os::Context;
 use crate::volume::Node;
@@ -74,7 +72,7 @@ pub async fn node(
 }
 
 pub async fn controller(server: &ServerFlags, peers: &[String], tls: &TlsFlags, stop: CancellationToken) -> Outcome {
-    let (tls, path) = (Tls::load(&tls.tls_dir, Role::Controller)?, server.socket_path()?);
+    let (tls, path) = (Tls::load(&tls.tls_dir, Role::Controller)?, server.endpoint.socket_path()?);
     let cluster = if peers.is_empty() {
         let kubernetes =
             Kubernetes::connect().await.map_err(|error| format!("{error}; without Kubernetes, use --peer"))?;
@@ -91,19 +89,12 @@ pub async fn controller(server: &ServerFlags, peers: &[String], tls: &TlsFlags, 
     Ok(services.serve(socket, stop.cancelled()).await?)
 }
 
-pub async fn probe(server: &ServerFlags) -> Outcome {
-    let path = server.socket_path()?;
-    let channel = tonic::transport::Endpoint::try_from(format!("unix://{}", path.display()))?.connect_lazy();
-    let answer = IdentityClient::new(channel).probe(ProbeRequest {}).await;
-    answer.map(drop).map_err(|status| format!("no answer on {path:?}: {}", status.message()).into())
-}
-
 async fn with_node(
     server: &ServerFlags,
     flags: &NodeFlags,
     role: impl AsyncFnOnce(Arc<Node>, Socket) -> Outcome,
 ) -> Outcome {
-    let (settings, path) = (flags.settings(server)?, server.socket_path()?);
+    let (settings, path) = (flags.settings(server)?, server.endpoint.socket_path()?);
     if !nix::unistd::geteuid().is_root() {
         return Err("loop devices and mounts need root; run this with sudo, or in a privileged container".into());
     }

@@ -25,11 +25,13 @@ pub(super) fn of_cluster(error: &Error) -> Code {
         Volume(error) => of_volume(error),
         Refused { code, .. } => *code,
         NotTheController | NoPermit => Code::PermissionDenied,
-        Kubernetes(_) | Silent { .. } | WrongNode { .. } | PoolOutOfReach { .. } => Code::Unavailable,
+        Kubernetes(_) | Silent { .. } | WrongNode { .. } | PoolOutOfReach { .. } | PoolNotOnNode { .. } => {
+            Code::Unavailable
+        }
         Garbled(_) => Code::Internal,
         InGroup(_) | WrongMembers(_) => Code::InvalidArgument,
-        NoSuchNode(_) | NoSuchGroup(_) => Code::NotFound,
-        Pinned { .. } => Code::FailedPrecondition,
+        NoSuchNode(_) | NoSuchVolume(_) | NoSuchGroup(_) => Code::NotFound,
+        Pinned { .. } | NothingToForce(_) => Code::FailedPrecondition,
         NoCandidate(_) | NoRoom { .. } => Code::ResourceExhausted,
     }
 }
@@ -41,7 +43,7 @@ fn of_volume(error: &volume::Error) -> Code {
         Pool(error) => of_pool(error),
         Os(error) => of_os(error),
         TooSlow { .. } | Overran(_) | BeingWritten(_) | CalledOff | Sealed | ShutDown => Code::FailedPrecondition,
-        Unknown(_) | BadParameter { .. } | UnfitSource(_) | UnrelatedSnapshots => Code::InvalidArgument,
+        Unknown(_) | BadParameter { .. } | UnfitSource(_) | UnrelatedSnapshots | NotShared => Code::InvalidArgument,
         OverLimit { .. } | NotExpanded { .. } | SmallerThanSource(_) | PastTheEnd { .. } => Code::OutOfRange,
         NotFound(_) | NotMountedAt(_) => Code::NotFound,
         Busy(_) => Code::Aborted,
@@ -52,6 +54,11 @@ fn of_volume(error: &volume::Error) -> Code {
         | TooSmall { .. }
         | NotBlank(_)
         | AttachedTo(_)
+        | LockLives(_)
+        | AwaitsWord { .. }
+        | StillRunning { .. }
+        | HeldElsewhere(_)
+        | NoDirectIo(_)
         | NotAttached(_)
         | StillMounted(_)
         | NotStaged(_)
@@ -64,7 +71,11 @@ fn of_pool(error: &pool::Error) -> Code {
     use pool::Error::*;
     match error {
         Os(error) => of_os(error),
+        Block(error) => of_block(error),
+        Contended(_) => Code::Aborted,
         NoPool(_)
+        | OtherKind { .. }
+        | Unshareable { .. }
         | NotADirectory(_)
         | Owned(_)
         | NotAMountPoint(_)
@@ -84,6 +95,7 @@ fn of_block(error: &block::Error) -> Code {
         Os(error) => of_os(error),
         BadMkfsOption { .. } | BadMountOption { .. } => Code::InvalidArgument,
         NoFreeDevice => Code::ResourceExhausted,
+        NfsRefused { .. } => Code::Unavailable,
         ToolFailed { .. } | Unmountable { .. } => Code::Internal,
         NoLoopSupport(_)
         | StaticDev(_)

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use futures::stream::FuturesUnordered;
 
 use super::members::{GRACE, PATIENCE};
-use super::peer::ask;
+use super::peer::{Report, ask};
 use super::wire::parse_optional;
 use super::{Cluster, Locality, Peer, Result, proto};
 use crate::pool::{ImageId, Key, Kind, PoolId};
@@ -20,7 +20,13 @@ impl Cluster {
             return kubernetes.recall(name).await;
         }
         // A silent node matters only if the same request could have gone there.
-        let candidates = self.candidates(locality);
+        let mut candidates = self.candidates(locality);
+        candidates.retain(|peer| {
+            let is_covered = |report: Arc<Report>| {
+                report.pool(&spec.parameters.pool).is_some_and(|pool| self.is_served_elsewhere(pool))
+            };
+            !peer.report().is_some_and(is_covered)
+        });
         let matters = |peer: &Arc<Peer>| candidates.iter().any(|candidate| Arc::ptr_eq(candidate, peer));
         // Even a lone node is asked about a copy, whose source may be gone by now.
         let voters = if spec.source.is_some() { self.members.all() } else { self.voters() };
@@ -49,9 +55,9 @@ impl Cluster {
         voters.sort_by_key(|peer| (peer.is_silent() && !locality.wants(&peer.name()), peer.name()));
         let mut standing = proposal;
         for (index, first) in voters.iter().enumerate() {
-            let answer = self
-                .poll(&voters[index..=index], ballot(key, Some(proposal), false), |_| locality.wants(&first.name()))
-                .await;
+            // In a shared pool, the volume does not depend on any one node.
+            let matters = |_: &Arc<Peer>| locality.wants(&first.name()) && !first.shares(proposal);
+            let answer = self.poll(&voters[index..=index], ballot(key, Some(proposal), false), matters).await;
             if let Some(vote) = answer.into_iter().next() {
                 standing = parse_optional(vote?.pool)?.unwrap_or(proposal);
                 self.poll(&voters[index + 1..], ballot(key, Some(standing), false), |_| false).await;
@@ -73,9 +79,11 @@ impl Cluster {
         }
     }
 
-    /// Withdraws a choice that may still be acted on, once its node has promised not to.
-    pub(super) async fn overrule(&self, peer: &Peer, key: Key, pool: PoolId) -> Result<()> {
-        ask!(peer, place, proto::Ballot { fence: true, ..ballot(key, None, false) }).await?;
+    /// Withdraws a choice that may still be acted on, once the pool's nodes have promised not to.
+    pub(super) async fn overrule(&self, key: Key, pool: PoolId) -> Result<()> {
+        for peer in self.members.all_of_pool(pool) {
+            ask!(peer, place, proto::Ballot { fence: true, ..ballot(key, None, false) }).await?;
+        }
         // It may have been made just before the fence.
         if self.find(ImageId { kind: Kind::Volume, pool, key }).await?.is_some() {
             return Err(volume::Error::Busy(format!("the volume {key}")).into());

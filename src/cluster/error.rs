@@ -33,6 +33,12 @@ pub enum Error {
     PoolOutOfReach { pool: PoolId, clue: Option<String> },
     #[error("node {0:?} does not exist")]
     NoSuchNode(String),
+    #[error("no volume has the id or name {0:?}")]
+    NoSuchVolume(String),
+    #[error("the volume is in a local pool on node {0:?}, so no other node could take it over")]
+    NothingToForce(String),
+    #[error("node {node:?} cannot reach the shared pool {pool:?}: {clue}")]
+    PoolNotOnNode { pool: String, node: String, clue: String },
     #[error("the volume is in a pool on node {home:?}, so it cannot be attached on {wanted:?}")]
     Pinned { home: String, wanted: String },
     #[error("no node that the topology allows has a pool called {0:?}")]

@@ -34,7 +34,7 @@ impl Party {
     async fn arrival(&mut self) -> Result<Vec<Located>> {
         let progress = self.progress.message().await.map_err(|status| self.peer.error_of(&status))?;
         let made = progress.ok_or(Error::Garbled("no end to a group snapshot"))?.made;
-        made.into_iter().map(|image| Ok(Located { image: image.try_into()?, node: self.peer.name() })).collect()
+        made.into_iter().map(|image| self.peer.located(image)).collect()
     }
 
     /// Calls the attempt off, and waits until the node has cleaned up.
@@ -98,7 +98,7 @@ impl Cluster {
     async fn take_group(&self, specs: &[SnapshotSpec], max_freeze: Duration) -> Result<Vec<Located>> {
         let mut by_node = BTreeMap::new();
         for spec in specs {
-            let peer = self.locate(spec.source.pool).await?;
+            let peer = self.locate_holder(spec.source).await?;
             by_node.entry(peer.name()).or_insert_with(|| (peer, Vec::new())).1.push(spec.clone());
         }
         let mut parties = Vec::new();

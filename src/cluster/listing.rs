@@ -65,7 +65,7 @@ impl Cluster {
         let request =
             proto::ListRequest { pool: pool.to_string(), after, most, snapshots: kind == Kind::Snapshot, source };
         let images = peer.within(PATIENCE, ask!(peer, list, request)).await?.images;
-        images.into_iter().map(|image| Ok(Located { image: image.try_into()?, node: peer.name() })).collect()
+        images.into_iter().map(|image| peer.located(image)).collect()
     }
 
     /// Every pool that may hold a volume. Without notes to go by, every node has to have named its own.
@@ -74,7 +74,7 @@ impl Cluster {
             let mut pools: BTreeSet<_> = kubernetes.pool_notes().await?.into_keys().collect();
             // If the notes were deleted, the next heartbeats write them again.
             for unnoted in self.members.pools().into_iter().filter(|pool| pools.insert(*pool)).collect::<Vec<_>>() {
-                if let Some(peer) = self.members.of_pool(unnoted) {
+                for peer in self.members.all_of_pool(unnoted) {
                     peer.noted.lock().await.clear();
                 }
             }
@@ -82,8 +82,13 @@ impl Cluster {
         }
         for peer in self.members.all() {
             if !peer.is_fully_known()
-                && let Some(message) =
-                    self.describe(&peer, None).await?.pools.iter().find_map(|pool| pool.problem.clone())
+                && let Some(message) = self
+                    .describe(&peer, None)
+                    .await?
+                    .pools
+                    .iter()
+                    .filter(|pool| !self.is_served_elsewhere(pool))
+                    .find_map(|pool| pool.problem.clone())
             {
                 return Err(super::Error::Refused { code: tonic::Code::Unavailable, message });
             }

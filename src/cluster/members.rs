@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use futures::StreamExt;
@@ -12,6 +13,7 @@ use super::kubernetes::PoolNote;
 use super::peer::{Report, ask};
 use super::{Cluster, Error, Peer, Result, proto};
 use crate::pool::PoolId;
+use crate::volume::PoolReport;
 
 /// Longer than a node waits for a hung pool, so that its report of that gets through.
 pub const PATIENCE: Duration = Duration::from_secs(3);
@@ -23,46 +25,64 @@ pub struct Members(RwLock<Routes>);
 
 #[derive(Default)]
 struct Routes {
-    by_address: HashMap<String, Arc<Peer>>,
+    by_key: HashMap<String, Arc<Peer>>,
     by_node: HashMap<String, Arc<Peer>>,
-    /// Every pool ever seen, and the node where it last was.
-    homes: BTreeMap<PoolId, String>,
+    /// Every pool ever seen, and the nodes where it last was. Only a shared pool has several.
+    homes: BTreeMap<PoolId, Vec<String>>,
+    rotation: AtomicUsize,
 }
 
 impl Routes {
-    fn of_pool(&self, pool: PoolId) -> Option<&Arc<Peer>> {
-        self.by_node.get(self.homes.get(&pool)?).filter(|peer| peer.report().is_some_and(|report| report.has(pool)))
+    /// Each time another comes first, so that a call which is repeated does not meet the same trouble.
+    fn of_pool(&self, pool: PoolId) -> impl Iterator<Item = &Arc<Peer>> + Clone {
+        let homes = self.homes.get(&pool).map_or(&[][..], Vec::as_slice);
+        let first = if homes.len() > 1 { self.rotation.fetch_add(1, Ordering::Relaxed) % homes.len() } else { 0 };
+        homes[first..]
+            .iter()
+            .chain(&homes[..first])
+            .filter_map(|node| self.by_node.get(node))
+            .filter(move |peer| peer.has(pool))
     }
 }
 
 impl Members {
     pub fn add(&self, peer: &Arc<Peer>) {
         let mut routes = self.0.write();
-        routes.by_address.insert(peer.address.clone(), Arc::clone(peer));
+        routes.by_key.insert(peer.key.clone(), Arc::clone(peer));
         if let Some(node) = peer.node() {
             routes.by_node.insert(node, Arc::clone(peer));
         }
     }
 
-    /// Drops the peers at other addresses, and gives the addresses of those that stay.
-    pub fn keep_only(&self, addresses: &HashSet<String>) -> HashSet<String> {
+    /// Drops the peers with other keys, and gives the keys of those that stay.
+    pub fn keep_only(&self, keys: &HashSet<String>) -> HashSet<String> {
         let mut routes = self.0.write();
-        routes.by_address.retain(|address, _| addresses.contains(address));
-        routes.by_node.retain(|_, peer| addresses.contains(&peer.address));
-        routes.by_address.keys().cloned().collect()
+        routes.by_key.retain(|key, _| keys.contains(key));
+        routes.by_node.retain(|_, peer| keys.contains(&peer.key));
+        routes.by_key.keys().cloned().collect()
     }
 
     pub fn all(&self) -> Vec<Arc<Peer>> {
-        self.0.read().by_address.values().cloned().collect()
+        self.0.read().by_key.values().cloned().collect()
     }
 
     pub fn of_node(&self, node: &str) -> Option<Arc<Peer>> {
         self.0.read().by_node.get(node).cloned()
     }
 
-    /// The peer that last reported the pool.
-    pub fn of_pool(&self, pool: PoolId) -> Option<Arc<Peer>> {
-        self.0.read().of_pool(pool).cloned()
+    pub fn all_of_pool(&self, pool: PoolId) -> Vec<Arc<Peer>> {
+        self.0.read().of_pool(pool).cloned().collect()
+    }
+
+    /// A peer that has reported the pool: one that serves it if there is any, and of those one that `is_near`.
+    fn of_pool(&self, pool: PoolId, is_near: &impl Fn(&Peer) -> bool) -> Option<Arc<Peer>> {
+        let routes = self.0.read();
+        let mut all = routes.of_pool(pool);
+        let best = all.clone().find(|peer| peer.serves(pool) && is_near(peer));
+        best.or_else(|| all.clone().find(|peer| peer.serves(pool)))
+            .or_else(|| all.clone().find(|peer| !peer.is_silent()))
+            .or_else(|| all.next())
+            .cloned()
     }
 
     /// Every pool that this process has seen.
@@ -73,17 +93,22 @@ impl Members {
     fn learn(&self, peer: &Arc<Peer>, mut report: Report) -> Arc<Report> {
         let mut routes = self.0.write();
         // The answer may be the last word of a plugin that has since been replaced.
-        if !routes.by_address.contains_key(&peer.address) {
+        if !routes.by_key.contains_key(&peer.key) {
             return Arc::new(report);
         }
         for pool in &mut report.pools {
             let Some(id) = pool.id else { continue };
+            if pool.is_shared {
+                let homes = routes.homes.entry(id).or_default();
+                homes.extend((!homes.contains(&report.node)).then(|| report.node.clone()));
+                continue;
+            }
             // A cloned disk brings a second pool of one id. The first stays in use while it answers.
-            match routes
+            let first = routes
                 .of_pool(id)
-                .filter(|first| !first.is_silent() && !Arc::ptr_eq(first, peer))
-                .map(|first| first.name())
-            {
+                .find(|first| !first.is_silent() && !Arc::ptr_eq(first, peer))
+                .map(|first| first.name());
+            match first {
                 Some(first) if first != report.node => {
                     let problem = format!(
                         "pool {id} on node {:?} is a copy of the one on {first:?}; empty one of them",
@@ -91,7 +116,7 @@ impl Members {
                     );
                     (pool.id, pool.room, pool.problem) = (None, None, Some(problem));
                 }
-                _ => drop(routes.homes.insert(id, report.node.clone())),
+                _ => drop(routes.homes.insert(id, vec![report.node.clone()])),
             }
         }
         let report = Arc::new(report);
@@ -138,9 +163,23 @@ impl Cluster {
         Err(silence)
     }
 
-    /// The node that has the pool. Not finding it is never proof that its volumes are gone.
+    /// A node that has the pool. Not finding it is never proof that its volumes are gone.
     pub(super) async fn locate(&self, pool: PoolId) -> Result<Arc<Peer>> {
-        let silence = match self.search(|| self.members.of_pool(pool)).await {
+        self.locate_near(pool, |_| true).await
+    }
+
+    /// The node of this name, if it has the pool.
+    pub(super) async fn locate_on(&self, pool: PoolId, node: &str) -> Result<Option<Arc<Peer>>> {
+        let any = self.locate(pool).await?;
+        if !any.shares(pool) {
+            return Ok(Some(any).filter(|home| home.name() == node));
+        }
+        Ok(self.search(|| self.members.of_node(node).filter(|peer| peer.has(pool))).await.ok())
+    }
+
+    /// Like [`Self::locate`], with a preference among the nodes of a shared pool.
+    pub(super) async fn locate_near(&self, pool: PoolId, is_near: impl Fn(&Peer) -> bool) -> Result<Arc<Peer>> {
+        let silence = match self.search(|| self.members.of_pool(pool, &is_near)).await {
             // Calls would queue behind each other's attempts to connect, and use up their callers' workers.
             Ok(peer) if peer.is_silent() => {
                 return peer
@@ -167,6 +206,15 @@ impl Cluster {
             pool,
             clue: [clue, problem].into_iter().flatten().reduce(|one, other| format!("{one}; {other}")),
         })
+    }
+
+    /// Whether this is a shared pool that some node can speak for.
+    pub(super) fn is_served_elsewhere(&self, pool: &PoolReport) -> bool {
+        let serves = |peer: &Arc<Peer>| {
+            let theirs = peer.report().and_then(|report| report.pool(&pool.name)?.id);
+            theirs.is_some_and(|id| peer.shares(id) && peer.serves(id))
+        };
+        pool.is_shared && self.members.all().iter().any(serves)
     }
 
     /// Whether there is a node of this name. If that cannot be told, there is taken to be.

@@ -1,5 +1,7 @@
 //! Which node holds which pool, and the peer API by which the controller reaches it.
 
+pub mod admin;
+mod attachment;
 mod ballots;
 pub mod certificates;
 mod codes;
@@ -35,7 +37,7 @@ pub use network::{DEFAULT_PEER_PORT, serve_peers};
 use peer::Peer;
 pub use placement::{Capacity, Locality};
 pub use tls::{Role, Tls};
-pub use topology::{TOPOLOGY_KEY, topology_value};
+pub use topology::{LONGEST_SHARED_NAME, Reach, TOPOLOGY_KEY, is_shared_key, topology_value};
 
 use crate::volume::Summary;
 
@@ -51,9 +53,9 @@ pub struct Cluster {
     groups_under_way: parking_lot::Mutex<std::collections::HashSet<crate::pool::GroupId>>,
 }
 
-/// An image, and the node whose pool holds it.
+/// An image, and where it can be used.
 #[derive(Clone, Debug)]
 pub struct Located {
     pub image: Summary,
-    pub node: String,
+    pub reach: Reach,
 }

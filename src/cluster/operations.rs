@@ -1,19 +1,29 @@
 //! Calls about one existing volume, passed to the node that has its pool.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use tonic::Code;
 
 use super::peer::ask;
-use super::{Cluster, Error, Located, Result, proto};
+use super::{Cluster, Located, Peer, Result, proto};
 use crate::pool::{ImageId, PoolId};
-use crate::volume::{self, Access, Ailment, SizeRange};
+use crate::volume::{Ailment, Manner, Needs, SizeRange};
 
 impl Cluster {
     pub async fn get(&self, id: ImageId) -> Result<Located> {
         let peer = self.locate(id.pool).await?;
-        let image = ask!(peer, get, proto::ImageRequest { id: id.to_string() }).await?;
-        Ok(Located { image: image.try_into()?, node: peer.name() })
+        peer.located(ask!(peer, get, proto::ImageRequest { id: id.to_string() }).await?)
+    }
+
+    /// The node that knows a volume best. In a shared pool that is its holder, which alone can freeze it.
+    pub(super) async fn locate_holder(&self, id: ImageId) -> Result<Arc<Peer>> {
+        let any = self.locate(id.pool).await?;
+        if !any.shares(id.pool) {
+            return Ok(any);
+        }
+        let holders = self.find(id).await?.map(|found| found.image.holders).unwrap_or_default();
+        self.locate_near(id.pool, |peer| holders.contains(&peer.name())).await
     }
 
     pub async fn delete(&self, id: ImageId) -> Result<()> {
@@ -41,7 +51,7 @@ impl Cluster {
         if kubernetes.wants_attached(id, &holder).await? {
             return Ok(false);
         }
-        self.detach(id, Some(&holder)).await.map(|()| true)
+        self.detach(id, Some(&holder), Manner::Orderly).await.map(|()| true)
     }
 
     /// On a pool that is gone for good there is nothing to do, and `outcome` becomes the default.
@@ -52,46 +62,15 @@ impl Cluster {
         }
     }
 
-    /// Gives the device's path on `node`.
-    pub async fn attach(&self, id: ImageId, node: &str, access: Access, read_only: bool) -> Result<String> {
-        let peer = self.locate(id.pool).await?;
-        if peer.name() != node {
-            return Err(self.why_not_on(id, node).await?);
-        }
-        let request =
-            proto::AttachRequest { id: id.to_string(), node: node.into(), access: Some(access.into()), read_only };
-        Ok(ask!(peer, attach, request).await?.device)
-    }
-
-    async fn why_not_on(&self, id: ImageId, node: &str) -> Result<Error> {
-        let Located { image, node: home } = self.get(id).await?;
-        if !self.may_have_node(node).await {
-            return Ok(Error::NoSuchNode(node.into()));
-        }
-        Ok(match image.holders.into_iter().find(|holder| *holder == home) {
-            Some(holder) => volume::Error::AttachedTo(holder).into(),
-            None => Error::Pinned { home, wanted: node.into() },
-        })
-    }
-
-    pub async fn detach(&self, id: ImageId, node: Option<&str>) -> Result<()> {
-        let request = proto::DetachRequest { id: id.to_string(), node: node.map(Into::into) };
-        let detached = async {
-            let peer = self.locate(id.pool).await?;
-            ask!(peer, detach, request).await.map(drop)
-        };
-        self.unless_gone(id.pool, detached.await).await
-    }
-
     pub async fn expand(&self, id: ImageId, size: SizeRange) -> Result<u64> {
-        let peer = self.locate(id.pool).await?;
+        let peer = self.locate_holder(id).await?;
         Ok(ask!(peer, expand, proto::ExpandRequest { id: id.to_string(), size: Some(size.into()) }).await?.bytes)
     }
 
     /// A volume whose pool cannot be reached is unwell, which is an answer and not an error.
     pub async fn health(&self, id: ImageId) -> Result<Vec<Ailment>> {
         let asked = async {
-            let peer = self.locate(id.pool).await?;
+            let peer = self.locate_holder(id).await?;
             ask!(peer, health, proto::ImageRequest { id: id.to_string() }).await
         };
         match asked.await {
@@ -104,12 +83,12 @@ impl Cluster {
     pub async fn objection(
         &self,
         id: ImageId,
-        accesses: &[Access],
+        Needs { accesses, shared_pool, sector_size }: Needs,
         parameters: HashMap<String, String>,
     ) -> Result<Option<String>> {
         let peer = self.locate(id.pool).await?;
-        let accesses = accesses.iter().copied().map(Into::into).collect();
-        let request = proto::ValidateRequest { id: id.to_string(), accesses, parameters };
+        let accesses = accesses.into_iter().map(Into::into).collect();
+        let request = proto::ValidateRequest { id: id.to_string(), accesses, parameters, shared_pool, sector_size };
         Ok(ask!(peer, validate, request).await?.objection)
     }
 }

@@ -14,9 +14,9 @@ use tower::{BoxError, ServiceExt};
 use super::proto::peer_client::PeerClient;
 use super::proto::peer_server::PeerServer;
 use super::service::{ANSWERED, PeerService};
-use super::{Error, Result};
+use super::{Error, Located, Reach, Result, proto};
 use crate::pool::PoolId;
-use crate::volume::{Node, PoolReport};
+use crate::volume::{Node, PoolReport, Summary};
 
 /// Hides whether calls cross a network.
 type Transport = BoxCloneSyncService<http::Request<Body>, http::Response<Body>, Status>;
@@ -24,6 +24,8 @@ pub type Client = PeerClient<Transport>;
 
 pub struct Peer {
     pub address: String,
+    /// Tells a plugin from an earlier one at the same address.
+    pub key: String,
     /// The node that Kubernetes says is there.
     pub expected: Option<String>,
     pub fell_silent: Arc<Notify>,
@@ -46,7 +48,11 @@ impl Report {
     }
 
     pub fn has(&self, id: PoolId) -> bool {
-        self.pools.iter().any(|pool| pool.id == Some(id))
+        self.by_id(id).is_some()
+    }
+
+    pub fn by_id(&self, id: PoolId) -> Option<&PoolReport> {
+        self.pools.iter().find(|pool| pool.id == Some(id))
     }
 }
 
@@ -64,6 +70,7 @@ impl Peer {
         let transport = Transport::new(service.map_err(|error| Status::from_error(error.into())));
         let (fell_silent, noted) = Default::default();
         Self {
+            key: address.clone(),
             address,
             expected,
             fell_silent,
@@ -74,13 +81,35 @@ impl Peer {
         }
     }
 
-    /// The address without the pod's uid that may follow it.
-    pub fn dial_address(&self) -> &str {
-        self.address.split(' ').next().unwrap_or_default()
-    }
-
     pub fn report(&self) -> Option<Arc<Report>> {
         self.report.lock().clone()
+    }
+
+    fn pool_is(&self, pool: PoolId, test: impl FnOnce(&PoolReport) -> bool) -> bool {
+        self.report().is_some_and(|report| report.by_id(pool).is_some_and(test))
+    }
+
+    pub fn has(&self, pool: PoolId) -> bool {
+        self.pool_is(pool, |_| true)
+    }
+
+    pub fn shares(&self, pool: PoolId) -> bool {
+        self.pool_is(pool, |pool| pool.is_shared)
+    }
+
+    /// Whether, for all that is known, a call about the pool would be answered.
+    pub fn serves(&self, pool: PoolId) -> bool {
+        !self.is_silent() && self.pool_is(pool, |pool| pool.problem.is_none())
+    }
+
+    /// An image that this node has told of.
+    pub fn located(&self, image: proto::Image) -> Result<Located> {
+        let (image, report) = (Summary::try_from(image)?, self.report());
+        let shared = report.as_ref().and_then(|report| report.by_id(image.id.pool)).filter(|pool| pool.is_shared);
+        Ok(Located {
+            image,
+            reach: shared.map_or_else(|| Reach::Node(self.name()), |pool| Reach::SharedPool(pool.name.clone())),
+        })
     }
 
     /// Whether the node has told the id of every pool it has.

@@ -36,6 +36,13 @@ pub struct Capacity {
     pub largest_volume: u64,
 }
 
+/// Where an earlier call sent a name.
+pub(super) struct Earlier {
+    pool: PoolId,
+    /// Whether that call made the volume.
+    pub exists: bool,
+}
+
 /// A node's pool of the wanted name, and its room.
 type Offer = Result<Option<(PoolId, Room)>>;
 
@@ -43,8 +50,8 @@ impl Cluster {
     pub async fn create(&self, spec: &VolumeSpec, locality: &Locality) -> Result<Located> {
         let planned = if spec.source.is_some() { spec.size.required } else { spec.plan()?.0 };
         let earlier = self.earlier_pool(spec, locality).await?;
-        let proposal = match (earlier, spec.source) {
-            (Some((pool, _)), _) => pool,
+        let proposal = match (&earlier, spec.source) {
+            (Some(earlier), _) => earlier.pool,
             (None, None) => self.choose_pool(&spec.parameters, planned, locality, None).await?,
             (None, Some(source)) => {
                 let size = planned.max(self.check_source(spec, source).await?);
@@ -56,8 +63,11 @@ impl Cluster {
             return Err(volume::Error::Busy(format!("{:?}", spec.name)).into());
         }
         let created = match spec.source {
-            Some(source) => self.create_from(proposal, spec, source, earlier.is_some_and(|(_, exists)| exists)).await,
-            None => self.create_in(proposal, spec, None).await,
+            Some(source) => self.create_from(proposal, spec, source, earlier.as_ref()).await,
+            None => {
+                let peer = self.locate_near(proposal, |peer| locality.wants(&peer.name())).await?;
+                self.create_in(&peer, proposal, spec, None).await
+            }
         };
         let left_nothing = [Code::ResourceExhausted, Code::OutOfRange, Code::InvalidArgument, Code::NotFound];
         match &created {
@@ -71,8 +81,8 @@ impl Cluster {
         created
     }
 
-    /// The pool that has this name's volume or may have, and whether it does. A choice that came to nothing is withdrawn.
-    async fn earlier_pool(&self, spec: &VolumeSpec, locality: &Locality) -> Result<Option<(PoolId, bool)>> {
+    /// The pool that has this name's volume or may have. A choice that came to nothing is withdrawn.
+    async fn earlier_pool(&self, spec: &VolumeSpec, locality: &Locality) -> Result<Option<Earlier>> {
         let Some(pool) = self.recall(spec, locality).await? else { return Ok(None) };
         let id = ImageId { kind: Kind::Volume, pool, key: Key::of(&spec.name) };
         let exists = match self.unless_gone(pool, self.get(id).await.map(Some)).await {
@@ -83,26 +93,27 @@ impl Cluster {
             Err(error) if !error.is(Code::NotFound) => return Err(error),
             found => found.is_ok(),
         };
-        let peer = self.locate(pool).await?;
+        let peer = self.locate_near(pool, |peer| locality.wants(&peer.name())).await?;
         let is_named = peer.report().and_then(|report| report.pool(&spec.parameters.pool)?.id) == Some(pool);
-        if is_named && (locality.wants(&peer.name()) || exists && locality.allows(&peer.name())) {
-            return Ok(Some((pool, exists)));
+        let suits = |node: &String| locality.wants(node) || exists && locality.allows(node);
+        if is_named && self.members.all_of_pool(pool).iter().any(|peer| suits(&peer.name())) {
+            return Ok(Some(Earlier { pool, exists }));
         }
         if exists {
             let difference = format!("another pool, on node {:?}", peer.name());
             return Err(volume::Error::NameTaken { name: spec.name.clone(), difference }.into());
         }
-        self.overrule(&peer, id.key, pool).await.map(|()| None)
+        self.overrule(id.key, pool).await.map(|()| None)
     }
 
     pub(super) async fn create_in(
         &self,
+        peer: &Peer,
         pool: PoolId,
         spec: &VolumeSpec,
         origin: Option<proto::create_request::Origin>,
     ) -> Result<Located> {
-        let peer = self.locate(pool).await?;
-        self.note_pools(&peer).await?;
+        self.note_pools(peer).await?;
         let request = proto::CreateRequest {
             pool: pool.to_string(),
             name: spec.name.clone(),
@@ -111,9 +122,10 @@ impl Cluster {
             parameters: spec.parameters.given.clone(),
             source: spec.source.map(|id| id.to_string()),
             is_read_only: spec.is_read_only,
+            needs_shared_pool: spec.needs_shared_pool,
             origin,
         };
-        Ok(Located { image: ask!(peer, create, request).await?.try_into()?, node: peer.name() })
+        peer.located(ask!(peer, create, request).await?)
     }
 
     /// The nodes that `locality` wants. One that has not yet told its name may be among them.
@@ -188,12 +200,14 @@ impl Cluster {
     }
 
     /// A pool that is out of reach has no room. A silent node is an error only if no other answers.
-    pub async fn capacity(&self, parameters: &Parameters, locality: &Locality) -> Result<Capacity> {
+    pub async fn capacity(&self, parameters: &Parameters, only_shared: bool, locality: &Locality) -> Result<Capacity> {
         let candidates = self.candidates(locality);
         let offers =
             gather(candidates.iter().map(|peer| self.offer(peer, parameters, locality)).collect(), Result::is_ok).await;
         let mut capacity = Capacity::default();
-        for (_, room) in offers.iter().flatten().flatten() {
+        let mut rooms: std::collections::BTreeMap<_, _> = offers.iter().flatten().flatten().copied().collect();
+        rooms.retain(|pool, _| !only_shared || candidates.iter().any(|peer| peer.shares(*pool)));
+        for room in rooms.values() {
             let free = room.of(parameters.provisioning);
             capacity.available = capacity.available.saturating_add(free);
             capacity.largest_volume = capacity.largest_volume.max(free.min(room.largest));

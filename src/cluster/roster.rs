@@ -52,11 +52,13 @@ impl Cluster {
     }
 
     fn follow(self: &Arc<Self>, plugins: Vec<Plugin>, tls: &Arc<Tls>) {
-        let label = |plugin: &Plugin| format!("{} (pod {})", plugin.address, plugin.pod);
-        let known = self.members.keep_only(&plugins.iter().map(label).collect());
-        for plugin in plugins.iter().filter(|plugin| !known.contains(&label(plugin))) {
-            let channel = network::channel(&plugin.address.to_string(), tls);
-            self.admit(Peer::new(label(plugin), Some(plugin.node.clone()), channel));
+        let key = |plugin: &Plugin| format!("{} {}", plugin.address, plugin.pod);
+        let known = self.members.keep_only(&plugins.iter().map(key).collect());
+        for plugin in plugins.iter().filter(|plugin| !known.contains(&key(plugin))) {
+            let address = plugin.address.to_string();
+            let mut peer = Peer::new(address.clone(), Some(plugin.node.clone()), network::channel(&address, tls));
+            peer.key = key(plugin);
+            self.admit(peer);
         }
     }
 
@@ -77,10 +79,14 @@ impl Cluster {
                 Err(error) => tracing::warn!(%error, address = peer.address, "node out of reach"),
             }
             let fell_silent = Arc::clone(&peer.fell_silent);
+            let is_ailing = peer
+                .report()
+                .is_some_and(|report| report.pools.iter().any(|pool| pool.is_shared && pool.problem.is_some()));
             drop(peer);
             if outcome.is_ok() {
                 retry = FIRST_RETRY;
-                _ = tokio::time::timeout(HEARTBEAT, fell_silent.notified()).await;
+                _ = tokio::time::timeout(if is_ailing { SLOWEST_RETRY } else { HEARTBEAT }, fell_silent.notified())
+                    .await;
             }
             tokio::time::sleep(retry).await;
             retry = SLOWEST_RETRY.min(retry * 2);
@@ -124,10 +130,16 @@ impl Cluster {
     pub(super) async fn note_pools(&self, peer: &Peer) -> Result<()> {
         let (Some(kubernetes), Some(report)) = (&self.kubernetes, peer.report()) else { return Ok(()) };
         let mut noted = peer.noted.lock().await;
-        for (id, name) in report.pools.iter().filter_map(|pool| Some((pool.id?, pool.name.clone()))) {
+        for (id, pool) in report.pools.iter().filter_map(|pool| Some((pool.id?, pool))) {
             if !noted.contains(&id) {
-                let node_uid = kubernetes.node_uid(&report.node).await?.unwrap_or_default();
-                kubernetes.note_pool(id, &PoolNote::Seen { name, node: report.node.clone(), node_uid }).await?;
+                let (name, node) = (pool.name.clone(), report.node.clone());
+                let note = match pool.is_shared {
+                    true => PoolNote::Shared { shared: name },
+                    false => {
+                        PoolNote::Seen { name, node_uid: kubernetes.node_uid(&node).await?.unwrap_or_default(), node }
+                    }
+                };
+                kubernetes.note_pool(id, &note).await?;
                 noted.push(id);
             }
         }
@@ -139,7 +151,7 @@ impl Cluster {
         let Some(kubernetes) = &self.kubernetes else { return Ok(false) };
         let (node, noted_uid) = match kubernetes.pool_notes().await?.remove(&pool) {
             Some(PoolNote::Seen { node, node_uid, .. }) => (node, node_uid),
-            note => return Ok(note.is_some()),
+            note => return Ok(note == Some(PoolNote::Retired)),
         };
         let Some(uid) = kubernetes.node_uid(&node).await? else { return Ok(true) };
         // A new Node of the same name may have the old disk, so it has to show that it does not.

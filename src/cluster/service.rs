@@ -11,7 +11,7 @@ use super::streams::{self, Outgoing, outgoing};
 use super::wire::{self, parse, parse_optional};
 use super::{Error, Result, Role, Tls};
 use crate::pool::{Key, Kind};
-use crate::volume::{self, Chunk, Node, Origin, Parameters, VolumeSpec};
+use crate::volume::{self, Attachment, Chunk, Needs, Node, Origin, Parameters, VolumeSpec};
 
 /// Marks an error as the node's own word. Any other failure leaves the outcome unknown.
 pub const ANSWERED: &str = "bowline-answered";
@@ -96,6 +96,7 @@ impl peer_server::Peer for PeerService {
                 parameters: Parameters::parse(&request.parameters)?,
                 source: parse_optional(request.source)?,
                 is_read_only: request.is_read_only,
+                needs_shared_pool: request.needs_shared_pool,
             };
             // Nothing is awaited between this and taking the volume's turn, so a fence comes before or after both.
             if self.ballots.is_fenced(Key::of(&spec.name))
@@ -136,7 +137,8 @@ impl peer_server::Peer for PeerService {
         self.answer(request, async |request| {
             let accesses = request.accesses.into_iter().map(Some).map(wire::access).collect::<Result<_>>()?;
             let parameters = (!request.parameters.is_empty()).then(|| Parameters::parse(&request.parameters));
-            let objection = self.node.objection(parse(&request.id)?, accesses, parameters.transpose()?).await?;
+            let needs = Needs { accesses, shared_pool: request.shared_pool, sector_size: request.sector_size };
+            let objection = self.node.objection(parse(&request.id)?, needs, parameters.transpose()?).await?;
             Ok(proto::Verdict { objection })
         })
         .await
@@ -155,8 +157,9 @@ impl peer_server::Peer for PeerService {
             if request.node != self.node.id() {
                 return Err(Error::WrongNode { found: self.node.id().into(), wanted: request.node });
             }
-            let device =
-                self.node.attach(parse(&request.id)?, wire::access(request.access)?, request.read_only).await?;
+            let proto::AttachRequest { read_only, multi_node, .. } = request;
+            let wanted = Attachment { access: wire::access(request.access)?, read_only, multi_node };
+            let device = self.node.attach(parse(&request.id)?, wanted).await?;
             Ok(proto::Attachment { device: device.to_string_lossy().into() })
         })
         .await
@@ -164,7 +167,8 @@ impl peer_server::Peer for PeerService {
 
     async fn detach(&self, request: Request<proto::DetachRequest>) -> Reply<proto::Nothing> {
         self.answer(request, async |request| {
-            self.node.detach(parse(&request.id)?, request.node).await?;
+            let manner = request.manner().into();
+            self.node.detach(parse(&request.id)?, request.node, manner).await?;
             Ok(proto::Nothing {})
         })
         .await

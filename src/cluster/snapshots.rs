@@ -25,9 +25,9 @@ impl Cluster {
     }
 
     pub(super) async fn take_snapshot(&self, spec: &SnapshotSpec, max_freeze: Duration) -> Result<Located> {
-        let peer = self.locate(spec.source.pool).await?;
+        let peer = self.locate_holder(spec.source).await?;
         let request = proto::SnapshotRequest::new(std::slice::from_ref(spec), max_freeze);
-        Ok(Located { image: ask!(peer, snapshot, request).await?.try_into()?, node: peer.name() })
+        peer.located(ask!(peer, snapshot, request).await?)
     }
 
     /// Fails if the name has gone to a snapshot in another pool, and so of another volume.

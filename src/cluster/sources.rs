@@ -3,20 +3,21 @@
 use tonic::Code;
 
 use super::peer::ask;
+use super::placement::Earlier;
 use super::proto::create_request::Origin;
-use super::{Cluster, Located, Result, proto};
+use super::{Cluster, Located, Peer, Result, proto};
 use crate::block::Filesystem;
 use crate::pool::{ImageId, Key, Kind, PoolId};
-use crate::volume::{self, DEFAULT_MAX_FREEZE, SnapshotSpec, VolumeSpec};
+use crate::volume::{self, DEFAULT_MAX_FREEZE, Needs, SnapshotSpec, VolumeSpec};
 
 impl Cluster {
-    /// `exists` says that an earlier call made the volume. Its source may be gone by now.
+    /// If an earlier call made the volume, its source may be gone by now.
     pub(super) async fn create_from(
         &self,
         pool: PoolId,
         spec: &VolumeSpec,
         source: ImageId,
-        exists: bool,
+        earlier: Option<&Earlier>,
     ) -> Result<Located> {
         // A volume can be cut only where it lies, so a clone that goes elsewhere goes by way of a snapshot.
         let carrier = (source.kind == Kind::Volume && source.pool != pool).then(|| SnapshotSpec {
@@ -24,14 +25,18 @@ impl Cluster {
             ..SnapshotSpec::of(source, format!("\u{1}for {} from {source}", Key::of(&spec.name)))
         });
         let attempt = async {
-            if exists {
-                return self.create_in(pool, spec, None).await;
+            if earlier.is_some_and(|earlier| earlier.exists) {
+                return self.create_in(&*self.locate(pool).await?, pool, spec, None).await;
             }
             if let Some(carrier) = &carrier {
                 self.take_snapshot(carrier, DEFAULT_MAX_FREEZE).await?;
             }
-            let origin = self.origin(carrier.as_ref().map_or(source, SnapshotSpec::id), pool).await?;
-            self.create_in(pool, spec, Some(origin)).await
+            let source = carrier.as_ref().map_or(source, SnapshotSpec::id);
+            let target = match source.kind {
+                Kind::Volume => self.locate_holder(source).await?,
+                Kind::Snapshot => self.locate_near(pool, |peer| peer.serves(source.pool)).await?,
+            };
+            self.create_in(&target, pool, spec, Some(self.origin(source, &target).await?)).await
         };
         let created = attempt.await;
         let may_go_on = created.as_ref().is_err_and(|error| error.is(Code::Unavailable) || error.is(Code::Aborted));
@@ -47,16 +52,17 @@ impl Cluster {
     pub(super) async fn check_source(&self, spec: &VolumeSpec, source: ImageId) -> Result<u64> {
         let size = self.get(source).await?.image.size;
         spec.size.for_copy(size, Filesystem::Xfs.minimum_size())?;
-        let unfit = self.objection(source, &[spec.access], Default::default()).await?;
+        let needs = Needs { accesses: vec![spec.access], shared_pool: false, sector_size: spec.parameters.sector_size };
+        let unfit = self.objection(source, needs, Default::default()).await?;
         unfit.map_or(Ok(size), |objection| Err(volume::Error::UnfitSource(objection).into()))
     }
 
-    async fn origin(&self, source: ImageId, pool: PoolId) -> Result<Origin> {
-        let (holder, target) = (self.locate(source.pool).await?, self.locate(pool).await?);
-        if holder.name() == target.name() {
+    async fn origin(&self, source: ImageId, target: &Peer) -> Result<Origin> {
+        let holder = self.locate(source.pool).await?;
+        if target.has(source.pool) {
             return Ok(Origin::Local(source.to_string()));
         }
         let permit = ask!(holder, grant, proto::ImageRequest { id: source.to_string() }).await?;
-        Ok(Origin::Remote(proto::Permit { address: holder.dial_address().into(), ..permit }))
+        Ok(Origin::Remote(proto::Permit { address: holder.address.clone(), ..permit }))
     }
 }

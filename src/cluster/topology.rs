@@ -1,6 +1,31 @@
 use crate::pool::Key;
 
 pub const TOPOLOGY_KEY: &str = "bowline.csi/node";
+/// With a shared pool's name, the key of the nodes that have it. A node that joins later thus reaches old volumes.
+const SHARED_KEY: &str = "bowline.csi/shared-";
+/// A label's name has 63 characters.
+pub const LONGEST_SHARED_NAME: usize = 56;
+
+/// The nodes on which a volume can be attached.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Reach {
+    Node(String),
+    SharedPool(String),
+}
+
+impl Reach {
+    /// The key and value of the label that those nodes have.
+    pub fn label(&self) -> (String, String) {
+        match self {
+            Self::Node(node) => (TOPOLOGY_KEY.into(), topology_value(node)),
+            Self::SharedPool(name) => (format!("{SHARED_KEY}{name}"), "true".into()),
+        }
+    }
+}
+
+pub fn is_shared_key(key: &str) -> bool {
+    key.starts_with(SHARED_KEY)
+}
 
 /// The node's id if a Kubernetes label can hold it, and otherwise its start and a hash of all of it.
 pub fn topology_value(node: &str) -> String {

@@ -3,11 +3,13 @@
 use std::str::FromStr;
 use std::time::Duration;
 
-use super::proto::ailments;
 use super::proto::snapshot_request::Member;
+use super::proto::{ailments, detach_request};
 use super::{Error, Result, proto};
 use crate::pool::{Group, Room};
-use crate::volume::{self, Access, Ailment, PoolReport, RangeQuery, Severity, SizeRange, SnapshotSpec, Summary};
+use crate::volume::{
+    self, Access, Ailment, Manner, PoolReport, RangeQuery, Severity, SizeRange, SnapshotSpec, Summary,
+};
 
 pub fn parse<T: FromStr>(text: &str) -> Result<T> {
     text.parse().map_err(|_| Error::Garbled("a malformed id"))
@@ -39,6 +41,26 @@ pub fn access(access: Option<proto::Access>) -> Result<Access> {
     Ok(if access.raw { Access::Raw } else { Access::mount(&access.filesystem)? })
 }
 
+impl From<Manner> for detach_request::Manner {
+    fn from(manner: Manner) -> Self {
+        match manner {
+            Manner::Orderly => Self::Orderly,
+            Manner::Insisting => Self::Insisting,
+            Manner::Forced => Self::Forced,
+        }
+    }
+}
+
+impl From<detach_request::Manner> for Manner {
+    fn from(manner: detach_request::Manner) -> Self {
+        match manner {
+            detach_request::Manner::Orderly => Self::Orderly,
+            detach_request::Manner::Insisting => Self::Insisting,
+            detach_request::Manner::Forced => Self::Forced,
+        }
+    }
+}
+
 impl From<Group> for proto::Group {
     fn from(Group { id, attempt, members }: Group) -> Self {
         Self { id: id.to_string(), attempt, members }
@@ -50,9 +72,9 @@ fn group(group: Option<proto::Group>) -> Result<Option<Group>> {
 }
 
 impl From<Summary> for proto::Image {
-    fn from(Summary { id, size, holders, source, taken_at, group }: Summary) -> Self {
+    fn from(Summary { id, size, holders, departed, source, taken_at, group }: Summary) -> Self {
         let (source, taken_at) = (source.map(|id| id.to_string()), taken_at.map(Into::into));
-        Self { id: id.to_string(), size, holders, source, taken_at, group: group.map(Into::into) }
+        Self { id: id.to_string(), size, holders, departed, source, taken_at, group: group.map(Into::into) }
     }
 }
 
@@ -65,6 +87,7 @@ impl TryFrom<proto::Image> for Summary {
             id: parse(&image.id)?,
             size: image.size,
             holders: image.holders,
+            departed: image.departed,
             source,
             taken_at,
             group: group(image.group)?,
@@ -135,18 +158,18 @@ impl From<ailments::Ailment> for Ailment {
 }
 
 impl From<PoolReport> for proto::PoolReport {
-    fn from(PoolReport { name, id, room, problem }: PoolReport) -> Self {
+    fn from(PoolReport { name, is_shared, id, room, problem }: PoolReport) -> Self {
         let room = room.map(|Room { thick, thin, largest }| proto::pool_report::Room { thick, thin, largest });
-        Self { name, id: id.map(|id| id.to_string()), room, problem }
+        Self { name, is_shared, id: id.map(|id| id.to_string()), room, problem }
     }
 }
 
 impl TryFrom<proto::PoolReport> for PoolReport {
     type Error = Error;
 
-    fn try_from(proto::PoolReport { name, id, room, problem }: proto::PoolReport) -> Result<Self> {
+    fn try_from(proto::PoolReport { name, is_shared, id, room, problem }: proto::PoolReport) -> Result<Self> {
         let room = room.map(|proto::pool_report::Room { thick, thin, largest }| Room { thick, thin, largest });
-        Ok(Self { name, id: parse_optional(id)?, room, problem })
+        Ok(Self { name, is_shared, id: parse_optional(id)?, room, problem })
     }
 }
 

@@ -8,7 +8,7 @@ use super::render::{self, signed};
 use super::{Reply, parse, reply};
 use crate::cluster::Cluster;
 use crate::pool::{ImageId, Kind};
-use crate::volume::{Mode, SizeRange, SnapshotSpec, VolumeSpec};
+use crate::volume::{Attachment, Manner, Mode, Needs, SizeRange, SnapshotSpec, VolumeSpec};
 
 /// The key of the device's path in the publish context. It is for people: the node never trusts it.
 const DEVICE_PATH: &str = "devicePath";
@@ -57,7 +57,8 @@ impl Controller for ControllerService {
         let locality = parse::locality(request.accessibility_requirements.as_ref())?;
         let spec = VolumeSpec {
             name,
-            access: parse::common_access(&capabilities, source.is_some())?,
+            access: parse::common_access(&capabilities)?,
+            needs_shared_pool: parse::needs_shared_pool(&capabilities, source.is_some()),
             size: parse::size_range(request.capacity_range)?,
             parameters: parse::parameters(&request.parameters)?,
             is_read_only: only_reads && source.is_some(),
@@ -82,8 +83,9 @@ impl Controller for ControllerService {
         let id = parse::volume_id(&request.volume_id)?;
         let node = parse::node_id(&request.node_id)?;
         let capability = parse::capability(request.volume_capability.as_ref())?;
-        let (access, read_only) = (capability.access(true)?, request.readonly || capability.mode()? == Mode::Readers);
-        let device = self.cluster.attach(id.existing()?, node, access, read_only).await?;
+        let (access, read_only) = (capability.access()?, request.readonly || capability.mode()? == Mode::Readers);
+        let wanted = Attachment { access, read_only, multi_node: capability.is_multi_node() };
+        let device = self.cluster.attach(id.existing()?, node, wanted).await?;
         reply(proto::ControllerPublishVolumeResponse { publish_context: [(DEVICE_PATH.into(), device)].into() })
     }
 
@@ -95,7 +97,7 @@ impl Controller for ControllerService {
         let id = parse::volume_id(&request.volume_id)?;
         let node = (!request.node_id.is_empty()).then(|| parse::node_id(&request.node_id)).transpose()?;
         if let Some(id) = id.issued() {
-            self.cluster.detach(id, node).await?;
+            self.cluster.detach(id, node, Manner::Insisting).await?;
         }
         reply(proto::ControllerUnpublishVolumeResponse {})
     }
@@ -122,9 +124,10 @@ impl Controller for ControllerService {
         let parameters = parse::parameters(&request.parameters)?;
         parse::no_mutable_parameters(&request.mutable_parameters)?;
 
-        let accesses: Result<Vec<_>, Status> = capabilities.iter().map(|capability| capability.access(true)).collect();
-        let objection =
-            self.cluster.objection(id.existing()?, accesses.as_deref().unwrap_or(&[]), parameters.given).await?;
+        let accesses: Result<Vec<_>, Status> = capabilities.iter().map(parse::GivenCapability::access).collect();
+        let shared_pool = parse::needs_shared_pool(&capabilities, true);
+        let needs = Needs { accesses: accesses.clone().unwrap_or_default(), shared_pool, sector_size: None };
+        let objection = self.cluster.objection(id.existing()?, needs, parameters.given).await?;
         let objection = accesses.err().map(|status| status.message().to_owned()).or(objection);
         let confirmed = objection.is_none().then_some(proto::validate_volume_capabilities_response::Confirmed {
             volume_context: request.volume_context,
@@ -172,9 +175,12 @@ impl Controller for ControllerService {
         let request = request.get_ref();
         let parameters = parse::parameters(&request.parameters)?;
         let capabilities = request.volume_capabilities.iter().map(|given| parse::capability(Some(given)));
+        let capabilities = capabilities.collect::<Result<Vec<_>, _>>()?;
+        let (only_shared, locality) =
+            (parse::needs_shared_pool(&capabilities, false), parse::only_at(request.accessible_topology.as_ref()));
         // There is no room for a kind of volume that cannot be made.
-        let capacity = match parse::common_access(&capabilities.collect::<Result<Vec<_>, _>>()?, false) {
-            Ok(_) => self.cluster.capacity(&parameters, &parse::only_at(request.accessible_topology.as_ref())).await?,
+        let capacity = match parse::common_access(&capabilities) {
+            Ok(_) => self.cluster.capacity(&parameters, only_shared, &locality).await?,
             Err(_) => Default::default(),
         };
         reply(proto::GetCapacityResponse {

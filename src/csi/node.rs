@@ -7,6 +7,7 @@ use super::proto::volume_usage::Unit;
 use super::proto::{self, node_server};
 use super::render::{self, signed};
 use super::{Reply, parse, reply};
+use crate::cluster::Reach;
 use crate::volume::{Node, Usage};
 
 pub struct NodeService {
@@ -33,10 +34,13 @@ impl node_server::Node for NodeService {
     }
 
     async fn node_get_info(&self, _: Request<proto::NodeGetInfoRequest>) -> Reply<proto::NodeGetInfoResponse> {
+        let shared = self.node.settings.pools.iter().filter(|pool| pool.sharing.is_some());
+        let mut reaches: Vec<_> = shared.map(|pool| Reach::SharedPool(pool.name.clone())).collect();
+        reaches.push(Reach::Node(self.node.id().into()));
         reply(proto::NodeGetInfoResponse {
             node_id: self.node.id().into(),
             max_volumes_per_node: signed(self.node.settings.max_volumes as u64),
-            accessible_topology: Some(render::topology(self.node.id())),
+            accessible_topology: Some(render::topology(&reaches)),
         })
     }
 

@@ -11,7 +11,7 @@ use super::proto::volume_capability::access_mode::Mode as AccessMode;
 use super::proto::volume_content_source::Type as Source;
 use super::proto::{CapacityRange, Topology, TopologyRequirement, VolumeCapability, VolumeContentSource};
 use crate::block::MountOptions;
-use crate::cluster::{Locality, TOPOLOGY_KEY};
+use crate::cluster::{Locality, TOPOLOGY_KEY, is_shared_key};
 use crate::pool::{GroupId, ImageId, Kind};
 use crate::volume::{self, Access, Capability, Mode, Parameters, SizeRange};
 
@@ -168,11 +168,7 @@ pub fn capabilities(given: &[VolumeCapability]) -> Result<Vec<GivenCapability<'_
 }
 
 impl GivenCapability<'_> {
-    /// With `has_content`, ReadOnlyMany is taken too, though a local volume has only one node to be read on.
-    pub fn access(&self, has_content: bool) -> Result<Access, Status> {
-        if self.mode == AccessMode::MultiNodeReaderOnly && !has_content {
-            return Err(invalid("access mode MULTI_NODE_READER_ONLY needs a content source; use ReadWriteOnce"));
-        }
+    pub fn access(&self) -> Result<Access, Status> {
         self.mode()?;
         match self.access_type {
             AccessType::Block(_) => Ok(Access::Raw),
@@ -185,24 +181,39 @@ impl GivenCapability<'_> {
             AccessMode::SingleNodeWriter | AccessMode::SingleNodeMultiWriter => Ok(Mode::Writers),
             AccessMode::SingleNodeSingleWriter => Ok(Mode::SingleWriter),
             AccessMode::SingleNodeReaderOnly | AccessMode::MultiNodeReaderOnly => Ok(Mode::Readers),
+            AccessMode::MultiNodeMultiWriter if matches!(self.access_type, AccessType::Block(_)) => Ok(Mode::Writers),
             AccessMode::MultiNodeSingleWriter | AccessMode::MultiNodeMultiWriter | AccessMode::Unknown => {
                 let mode = self.mode.as_str_name();
-                Err(invalid(format!("access mode {mode} is impossible on one node's disk; use ReadWriteOnce")))
+                Err(invalid(format!(
+                    "access mode {mode} is refused, since a filesystem that one node writes cannot be mounted on another; \
+                     use ReadWriteOnce, or ReadWriteMany with volumeMode Block in a shared pool"
+                )))
             }
         }
+    }
+
+    pub fn is_multi_node(&self) -> bool {
+        matches!(self.mode, AccessMode::MultiNodeReaderOnly | AccessMode::MultiNodeMultiWriter)
     }
 
     pub fn on_node(&self) -> Result<Capability, Status> {
         let flags = if let AccessType::Mount(mount) = self.access_type { &mount.mount_flags[..] } else { &[] };
         let options = MountOptions::parse(flags).map_err(volume::Error::from)?;
         let mode = self.mode().map_err(|status| Status::failed_precondition(status.message()))?;
-        Ok(Capability { access: self.access(true)?, mode, options })
+        Ok(Capability { access: self.access()?, mode, multi_node: self.is_multi_node(), options })
     }
 }
 
+/// With `has_content`, ReadOnlyMany does not, though a local volume has only one node to be read on.
+pub fn needs_shared_pool(capabilities: &[GivenCapability], has_content: bool) -> bool {
+    capabilities
+        .iter()
+        .any(|given| given.is_multi_node() && !(has_content && given.mode == AccessMode::MultiNodeReaderOnly))
+}
+
 /// The one kind of access that a new volume is made for.
-pub fn common_access(capabilities: &[GivenCapability], has_content: bool) -> Result<Access, Status> {
-    let mut accesses = capabilities.iter().map(|capability| capability.access(has_content));
+pub fn common_access(capabilities: &[GivenCapability]) -> Result<Access, Status> {
+    let mut accesses = capabilities.iter().map(GivenCapability::access);
     let first = accesses.next().unwrap_or(Ok(Access::Mount(None)))?;
     accesses.try_fold(first, |so_far, next| match (so_far, next?) {
         (one, other) if one == other => Ok(one),
@@ -211,10 +222,11 @@ pub fn common_access(capabilities: &[GivenCapability], has_content: bool) -> Res
     })
 }
 
-/// A topology without our key names no node of ours, unless it is empty.
+/// A topology without our key names no node of ours, unless it is empty or only names shared pools.
 fn node_of(topology: &Topology) -> Option<String> {
     let ours = topology.segments.iter().find(|(key, _)| key.eq_ignore_ascii_case(TOPOLOGY_KEY));
-    ours.map(|(_, node)| node.clone()).or_else(|| (!topology.segments.is_empty()).then(String::new))
+    ours.map(|(_, node)| node.clone())
+        .or_else(|| (!topology.segments.keys().all(|key| is_shared_key(key))).then(String::new))
 }
 
 pub fn locality(requirement: Option<&TopologyRequirement>) -> Result<Locality, Status> {

@@ -3,7 +3,7 @@
 use super::proto;
 use super::proto::node_get_storage_health_response::StorageBackendHealth;
 use super::proto::volume_content_source::{SnapshotSource, Type as Source, VolumeSource};
-use crate::cluster::{Located, TOPOLOGY_KEY, topology_value};
+use crate::cluster::{Located, Reach};
 use crate::pool::{ImageId, Kind};
 use crate::volume::{Ailment, Severity};
 
@@ -11,15 +11,15 @@ pub fn signed(count: u64) -> i64 {
     count.try_into().unwrap_or(i64::MAX)
 }
 
-pub fn topology(node: &str) -> proto::Topology {
-    proto::Topology { segments: [(TOPOLOGY_KEY.into(), topology_value(node))].into() }
+pub fn topology<'a>(reaches: impl IntoIterator<Item = &'a Reach>) -> proto::Topology {
+    proto::Topology { segments: reaches.into_iter().map(Reach::label).collect() }
 }
 
-pub fn volume(Located { image, node }: &Located) -> proto::Volume {
+pub fn volume(Located { image, reach }: &Located) -> proto::Volume {
     proto::Volume {
         volume_id: image.id.to_string(),
         capacity_bytes: signed(image.size),
-        accessible_topology: vec![topology(node)],
+        accessible_topology: vec![topology([reach])],
         content_source: image.source.map(|source| {
             let source = match source.kind {
                 Kind::Snapshot => Source::Snapshot(SnapshotSource { snapshot_id: source.to_string() }),

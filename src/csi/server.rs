@@ -19,6 +19,8 @@ use super::proto::node_server::NodeServer;
 use super::proto::snapshot_metadata_server::SnapshotMetadataServer;
 use super::{ControllerService, NodeService};
 use crate::cluster::LogLayer;
+use crate::cluster::admin::AdminService;
+use crate::cluster::admin::proto::admin_server::AdminServer;
 use crate::os::if_exists;
 
 /// A larger request is refused by its length prefix, unread. This holds the topology of 5,000 nodes.
@@ -104,6 +106,7 @@ impl Services {
         let cluster = self.controller.as_ref().map(|controller| &controller.cluster);
         let groups = cluster.cloned().map(|cluster| GroupControllerServer::new(GroupService { cluster }));
         let metadata = cluster.cloned().map(|cluster| SnapshotMetadataServer::new(MetadataService { cluster }));
+        let admin = cluster.cloned().map(|cluster| AdminServer::new(AdminService { cluster }));
         let controller = self.controller.map(ControllerServer::new);
         tonic::transport::Server::builder()
             .layer(LogLayer)
@@ -114,6 +117,7 @@ impl Services {
             )
             .add_optional_service(groups.map(|service| service.max_decoding_message_size(LARGEST_REQUEST)))
             .add_optional_service(metadata.map(|service| service.max_decoding_message_size(LARGEST_REQUEST)))
+            .add_optional_service(admin.map(|service| service.max_decoding_message_size(LARGEST_REQUEST)))
             .serve_with_incoming_shutdown(UnixListenerStream::new(listener), stop)
             .await
     }

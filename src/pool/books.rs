@@ -8,11 +8,12 @@ use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
 use parking_lot::{Mutex, RwLock};
 use rustix::fs::OFlags;
+use serde::{Deserialize, Serialize};
 
 use super::{Directory, ImageId, Part, Provisioning};
 use crate::block::extents;
@@ -43,12 +44,18 @@ pub(super) struct Books {
 #[derive(Clone)]
 pub(super) struct Promise {
     pub directory: Arc<Directory>,
+    pub terms: Terms,
+    /// The blocks that the image has to itself.
+    pub owned: u64,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Terms {
     pub provisioning: Provisioning,
     pub size: u64,
     /// What a draft is about to take, even if it is thin.
     pub pending: u64,
-    /// The blocks that the image has to itself.
-    pub owned: u64,
     pub shares: bool,
     pub is_temporary: bool,
 }
@@ -69,14 +76,14 @@ impl Books {
             None => self.promises.remove(&id),
         };
         for (sign, promise) in [(-1, old), (1, promise)] {
-            let Some(promise) = promise else { continue };
+            let Some(promise @ Promise { terms, owned, .. }) = promise.as_ref() else { continue };
             self.totals.thick_debt += sign * i128::from(promise.debt());
-            if promise.shares && promise.size > 0 && promise.provisioning == Provisioning::Thick {
+            if terms.shares && terms.size > 0 && terms.provisioning == Provisioning::Thick {
                 self.totals.shared_debt += sign * i128::from(promise.debt());
             }
-            if promise.provisioning == Provisioning::Thin {
-                self.totals.thin_promised += sign * i128::from(promise.size);
-                self.totals.thin_owned += sign * i128::from(promise.owned.min(promise.size));
+            if terms.provisioning == Provisioning::Thin {
+                self.totals.thin_promised += sign * i128::from(terms.size);
+                self.totals.thin_owned += sign * i128::from(terms.size.min(*owned));
             }
         }
     }
@@ -84,23 +91,22 @@ impl Books {
 
 impl Promise {
     pub fn debt(&self) -> u64 {
-        let outright = if self.provisioning == Provisioning::Thick { self.size } else { 0 };
-        outright.max(self.pending).saturating_sub(self.owned)
+        let Terms { provisioning, size, pending, .. } = self.terms;
+        let outright = if provisioning == Provisioning::Thick { size } else { 0 };
+        outright.max(pending).saturating_sub(self.owned)
     }
 
-    pub fn figures(&self) -> (u64, u64, u64, bool) {
-        (self.size, self.pending, self.owned, self.shares)
-    }
-
+    /// Blocks that cannot be told to be the image's own do not count.
     pub fn measured(self, id: ImageId) -> Self {
-        let owned = |file: File| match self.shares {
+        let owned = |file: File| match self.terms.shares {
             true => extents::total(&file, |extent| !extent.is_shared).ok(),
+            false if self.directory.hides_holes.load(Ordering::Relaxed) => None,
             false => file.metadata().ok().map(|metadata| metadata.blocks() * 512),
         };
         let file = || {
             [Part::Draft, Part::Image].iter().find_map(|part| self.directory.file(id, *part, OFlags::RDONLY).ok()?)
         };
-        let is_owed_anything = self.size.max(self.pending) > 0;
+        let is_owed_anything = self.terms.size.max(self.terms.pending) > 0;
         Self { owned: is_owed_anything.then(file).flatten().and_then(owned).unwrap_or(0), ..self }
     }
 }

@@ -1,19 +1,24 @@
 //! The files of a pool, reached through one descriptor so that a mount over its path cannot mislead.
 
+use std::collections::BTreeSet;
 use std::fs::{File, Metadata};
 use std::io::{self, Read};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::RwLock;
-use rustix::fs::{AtFlags, FallocateFlags, IFlags, Mode, OFlags, RenameFlags};
+use rustix::fs::{AtFlags, FallocateFlags, IFlags, Mode, OFlags, RenameFlags, Timespec, Timestamps};
 use rustix::io::Errno;
 
+use super::folders::{Folders, folder_name};
+use super::generations::{self, Generations, if_still_there};
 use super::{ImageId, Result};
 use crate::failpoint;
 use crate::os::{Context, if_exists};
 
+pub const IMAGES: &str = "images";
 /// Records are far smaller. Reading stops here, so that a stray huge file costs nothing.
 const LARGEST_RECORD: u64 = 64 * 1024;
 /// A whole block. btrfs keeps smaller files in its metadata, and cannot rewrite those on a full disk.
@@ -38,8 +43,12 @@ fn name_of(id: ImageId, part: Part) -> String {
 }
 
 pub struct Directory {
-    pub handle: File,
+    pub handle: Arc<File>,
     path: PathBuf,
+    /// Set if the pool is shared.
+    pub folders: Option<Folders>,
+    /// The filesystem counts a file's holes among its blocks, as CephFS does.
+    pub hides_holes: AtomicBool,
     /// Set after a failed sync: a rename is then visible, but must not be vouched for.
     unsynced: AtomicBool,
     /// A record becomes the spare and is overwritten later, so readers must be done with it by then.
@@ -48,13 +57,23 @@ pub struct Directory {
 }
 
 impl Directory {
-    pub fn open_to_read(path: &Path) -> Result<Self> {
-        let handle = File::open(path).doing(format_args!("open {path:?}"))?;
-        Ok(Self { handle, path: path.into(), unsynced: false.into(), readers: Default::default() })
+    pub fn open_to_read(pool: &Path, is_shared: bool) -> Result<Self> {
+        let path = pool.join(IMAGES);
+        let handle = Arc::new(File::open(&path).doing(format_args!("open {path:?}"))?);
+        let folders = is_shared.then(|| Folders::open(pool, &handle)).transpose()?;
+        Ok(Self {
+            handle,
+            path,
+            folders,
+            hides_holes: false.into(),
+            unsynced: false.into(),
+            readers: Default::default(),
+        })
     }
 
-    pub fn open(path: &Path) -> Result<Self> {
-        let directory = Self::open_to_read(path)?;
+    pub fn open(pool: &Path, is_shared: bool) -> Result<Self> {
+        let mut directory = Self::open_to_read(pool, is_shared)?;
+        directory.folders = directory.folders.map(Folders::join).transpose()?;
         // The last owner may have been killed between a rename and its sync.
         directory.sync()?;
         // New files inherit this. On btrfs it lets them be overwritten in place; others refuse it.
@@ -71,56 +90,98 @@ impl Directory {
     }
 
     pub fn path_of(&self, id: ImageId, part: Part) -> PathBuf {
-        self.path.join(name_of(id, part))
+        match (&self.folders, part) {
+            (None, _) => self.path.join(name_of(id, part)),
+            (Some(_), Part::Record | Part::Spare) => self.path.join(folder_name(id)),
+            (Some(_), Part::Image | Part::Draft) => self.path.join(folder_name(id)).join(name_of(id, part)),
+        }
+    }
+
+    /// The folder that has the image's files.
+    fn folder(&self, id: ImageId) -> io::Result<Arc<File>> {
+        match &self.folders {
+            None => Ok(Arc::clone(&self.handle)),
+            Some(folders) => folders.folder(id)?.ok_or(Errno::NOENT.into()),
+        }
     }
 
     pub fn open_named(&self, name: &str, flags: OFlags) -> io::Result<File> {
-        let flags = flags | OFlags::CLOEXEC | OFlags::NOFOLLOW;
-        Ok(rustix::fs::openat(&self.handle, name, flags, Mode::RUSR | Mode::WUSR)?.into())
+        open_in(&self.handle, name, flags)
     }
 
     /// Gives `None` if the file is missing.
     pub fn file(&self, id: ImageId, part: Part, flags: OFlags) -> Result<Option<File>> {
-        let opened = if_exists(self.open_named(&name_of(id, part), flags));
+        let opened = if_exists(self.folder(id).and_then(|folder| open_in(&folder, &name_of(id, part), flags)));
         Ok(opened.doing(format_args!("open {:?}", self.path_of(id, part)))?)
     }
 
     pub fn create(&self, id: ImageId, part: Part) -> Result<File> {
-        let created = self.open_named(&name_of(id, part), OFlags::RDWR | OFlags::CREATE);
+        self.folders.iter().try_for_each(|folders| folders.make_folder(id))?;
+        let created =
+            self.folder(id).and_then(|folder| open_in(&folder, &name_of(id, part), OFlags::RDWR | OFlags::CREATE));
         Ok(created.doing(format_args!("write {:?}", self.path_of(id, part)))?)
     }
 
+    /// In a shared pool this may be what the node has cached.
     pub fn metadata(&self, id: ImageId, part: Part) -> Result<Option<Metadata>> {
         let file = self.file(id, part, OFlags::PATH)?;
         Ok(file.map(|file| file.metadata()).transpose().doing(format_args!("inspect {id}"))?)
     }
 
+    /// Only a change is sure to reach the server, so in a shared pool this touches the file first.
+    pub fn fresh_metadata(&self, id: ImageId, part: Part) -> Result<Option<Metadata>> {
+        let [last_access, last_modification] =
+            [rustix::fs::UTIME_NOW, rustix::fs::UTIME_OMIT].map(|tv_nsec| Timespec { tv_sec: 0, tv_nsec });
+        let touch = || {
+            let times = Timestamps { last_access, last_modification };
+            io::Result::Ok(rustix::fs::utimensat(
+                &*self.folder(id)?,
+                name_of(id, part),
+                &times,
+                AtFlags::SYMLINK_NOFOLLOW,
+            )?)
+        };
+        if self.folders.is_some() && if_still_there(touch()).doing(format_args!("inspect {id}"))?.is_none() {
+            return Ok(None);
+        }
+        self.metadata(id, part)
+    }
+
     pub fn has(&self, id: ImageId, part: Part) -> Result<bool> {
-        Ok(self.file(id, part, OFlags::PATH)?.is_some())
+        Ok(self.fresh_metadata(id, part)?.is_some())
     }
 
     /// Every id that has a file here, ascending.
-    pub fn ids(&self) -> Result<std::collections::BTreeSet<ImageId>> {
-        let entries = rustix::fs::Dir::read_from(&self.handle).and_then(Iterator::collect::<Result<Vec<_>, _>>);
-        let entries = entries.doing(format_args!("list {:?}", self.path))?;
-        Ok(entries.iter().filter_map(|entry| ImageId::of_file(entry.file_name().to_str().ok()?)).collect())
+    pub fn ids(&self) -> Result<BTreeSet<ImageId>> {
+        let refreshed = self.folders.iter().try_for_each(|_| generations::refresh(&self.handle));
+        let names = refreshed.and_then(|()| generations::names_in(&self.handle));
+        Ok(names
+            .doing(format_args!("list {:?}", self.path))?
+            .iter()
+            .filter_map(|name| ImageId::of_file(name))
+            .collect())
     }
 
     pub fn rename(&self, id: ImageId, from: Part, to: Part) -> Result<()> {
-        let renamed = rustix::fs::renameat(&self.handle, name_of(id, from), &self.handle, name_of(id, to));
-        Ok(renamed.doing(format_args!("rename {:?}", self.path_of(id, from)))?)
+        let rename =
+            |folder: Arc<File>| Ok(rustix::fs::renameat(&*folder, name_of(id, from), &*folder, name_of(id, to))?);
+        Ok(self.folder(id).and_then(rename).doing(format_args!("rename {:?}", self.path_of(id, from)))?)
     }
 
     pub fn remove(&self, id: ImageId, part: Part) -> Result<()> {
         if self.has(id, part)? {
-            let removed = if_exists(rustix::fs::unlinkat(&self.handle, name_of(id, part), AtFlags::empty()));
-            removed.doing(format_args!("remove {:?}", self.path_of(id, part)))?;
+            let remove = |folder: Arc<File>| Ok(rustix::fs::unlinkat(&*folder, name_of(id, part), AtFlags::empty())?);
+            if_exists(self.folder(id).and_then(remove)).doing(format_args!("remove {:?}", self.path_of(id, part)))?;
             failpoint::reached("file.removed");
         }
         Ok(())
     }
 
     pub fn read_record(&self, id: ImageId) -> Result<Option<Vec<u8>>> {
+        if self.folders.is_some() {
+            let read = if_exists(self.folder(id).and_then(|folder| Generations(&folder).read(LARGEST_RECORD)));
+            return Ok(read.doing(format_args!("read the record of {id}"))?.flatten().map(|(_, text)| text));
+        }
         if self.unsynced.load(Ordering::Acquire) {
             self.sync()?;
         }
@@ -129,6 +190,13 @@ impl Directory {
         let mut text = Vec::with_capacity(1024);
         file.take(LARGEST_RECORD).read_to_end(&mut text).doing(format_args!("read the record of {id}"))?;
         Ok(Some(text))
+    }
+
+    pub fn replace_record(&self, id: ImageId, text: &[u8]) -> Result<()> {
+        match &self.folders {
+            Some(folders) => folders.commit(id, text),
+            None => self.prepare_record(id, text).and_then(|()| self.commit_record(id)),
+        }
     }
 
     /// Overwrites the spare in place, which works on a full disk.
@@ -183,4 +251,8 @@ impl Directory {
         self.unsynced.store(synced.is_err(), Ordering::Release);
         Ok(synced.doing(format_args!("sync {:?}", self.path))?)
     }
+}
+
+fn open_in(folder: &File, name: &str, flags: OFlags) -> io::Result<File> {
+    Ok(rustix::fs::openat(folder, name, flags | OFlags::CLOEXEC | OFlags::NOFOLLOW, Mode::RUSR | Mode::WUSR)?.into())
 }

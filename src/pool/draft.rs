@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use rustix::fs::OFlags;
 
-use super::{Error, Image, ImageId, Part, Pool, Provisioning, Record, Result};
+use super::{Image, ImageId, Lock, Part, Pool, Provisioning, Record, Result};
 use crate::failpoint;
 use crate::os::{Context, together};
 
@@ -13,7 +13,14 @@ pub struct Draft<'a> {
     pool: &'a Pool,
     pub record: Record,
     pub image: Image,
-    is_kept: bool,
+    /// After the image, so that it is closed first: NFS cannot remove a file that is open.
+    remains: Remains<'a>,
+}
+
+struct Remains<'a> {
+    pool: &'a Pool,
+    id: ImageId,
+    are_kept: bool,
 }
 
 impl Pool {
@@ -22,8 +29,9 @@ impl Pool {
         self.check_size(record.size)?;
         self.remove(record.id)?;
         self.ledger.admit(&record, data)?;
-        let image = Image::draft(&self.directory, record.id).inspect_err(|_| self.ledger.forget(record.id))?;
-        let draft = Draft { pool: self, record, image, is_kept: false };
+        let remains = Remains { pool: self, id: record.id, are_kept: false };
+        let image = self.lock(record.id, self.directory.create(record.id, Part::Draft)?, Lock::None)?;
+        let draft = Draft { pool: self, record, image, remains };
         failpoint::reached("draft.started");
         Ok(draft)
     }
@@ -33,19 +41,29 @@ impl Pool {
         let Some(mut record) = super::stored_record(&self.directory, wanted.id)? else { return Ok(None) };
         let Some(progress) = record.progress.take().filter(|_| record == *wanted) else { return Ok(None) };
         let Some(file) = self.directory.file(record.id, Part::Draft, OFlags::RDWR)? else { return Ok(None) };
-        let draft = Draft { pool: self, record, image: file.into(), is_kept: false };
+        let remains = Remains { pool: self, id: record.id, are_kept: false };
+        let draft = Draft { pool: self, record, image: file.into(), remains };
         draft.promise(data)?;
         Ok(Some((draft, progress)))
     }
 
     /// Drafts that were set aside and snapshots that were made for a clone, if untouched since `limit`.
     pub fn abandoned(&self, limit: SystemTime) -> Vec<ImageId> {
-        let is_old = |id: &ImageId| {
-            let modified =
-                self.directory.metadata(*id, Part::Record).ok().flatten().and_then(|file| file.modified().ok());
-            modified.is_some_and(|modified| modified < limit)
+        let is_old = |id: &ImageId| match self.is_shared() {
+            // A draft there is either in its maker's turn or left over.
+            true => self.record(*id).is_ok_and(|record| record.and_then(|record| record.taken_at) < Some(limit)),
+            false => {
+                let record = self.directory.metadata(*id, Part::Record).ok().flatten();
+                record.and_then(|file| file.modified().ok()).is_some_and(|modified| modified < limit)
+            }
         };
-        self.ledger.temporary().into_iter().filter(is_old).collect()
+        self.ledger
+            .terms()
+            .into_iter()
+            .filter(|(_, terms)| terms.is_temporary)
+            .map(|(id, _)| id)
+            .filter(is_old)
+            .collect()
     }
 }
 
@@ -71,7 +89,11 @@ impl Draft<'_> {
     }
 
     /// Makes everything before `progress` durable, so that a later attempt can go on from there.
+    /// In a shared pool none does, since the node that made this one might still be writing.
     pub fn checkpoint(&self, progress: u64) -> Result<()> {
+        if self.pool.is_shared() {
+            return Ok(());
+        }
         self.image.sync_data().doing("sync the image")?;
         let record = Record { progress: Some(progress), ..self.record.clone() };
         self.pool.commit(&record)?;
@@ -81,7 +103,7 @@ impl Draft<'_> {
 
     /// Keeps the draft, as far as its last checkpoint.
     pub fn set_aside(mut self) {
-        self.is_kept = true;
+        self.remains.are_kept = !self.pool.is_shared();
     }
 
     /// Makes sure that no later attempt builds on the draft, before it is changed in a way that cannot be repeated.
@@ -92,26 +114,41 @@ impl Draft<'_> {
 
     pub fn finish(mut self) -> Result<Record> {
         let (directory, id) = (&self.pool.directory, self.record.id);
-        let (prepared, extended) = together(|| directory.prepare_record(id, &self.record.encode()), || self.extend());
-        extended.and(prepared)?;
-        directory.commit_record(id)?;
-        directory.make_spare(id)?;
+        if let Some(folders) = &directory.folders {
+            self.extend()?;
+            self.pool.commit(&self.record)?;
+            folders.take_on_ballast();
+        } else {
+            let (prepared, extended) =
+                together(|| directory.prepare_record(id, &self.record.encode()), || self.extend());
+            extended.and(prepared)?;
+            directory.commit_record(id)?;
+            directory.make_spare(id)?;
+        }
         // If this rename is lost, recovery repeats it.
         directory.rename(id, Part::Draft, Part::Image)?;
         self.pool.ledger.enter(&self.record);
-        self.is_kept = true;
-        Ok(self.record.clone())
+        self.remains.are_kept = true;
+        Ok(self.record)
     }
 }
 
-impl Drop for Draft<'_> {
-    /// The record goes first, so that it never lacks its image.
+impl Remains<'_> {
+    fn remove(&self) -> Result<()> {
+        let Self { pool, id, .. } = *self;
+        // Another node may have found the record, and handed the volume out.
+        if pool.is_shared() && pool.directory.read_record(id)?.is_some() {
+            return Ok(());
+        }
+        // The record goes first, so that it never lacks its image.
+        pool.directory.remove(id, Part::Record).and_then(|()| pool.remove(id))
+    }
+}
+
+impl Drop for Remains<'_> {
     fn drop(&mut self) {
-        let (pool, id) = (self.pool, self.record.id);
-        let abandon =
-            || -> Result<(), Error> { pool.directory.remove(id, Part::Record).and_then(|()| pool.remove(id)) };
-        if !self.is_kept
-            && let Err(error) = abandon()
+        if !self.are_kept
+            && let Err(error) = self.remove()
         {
             tracing::warn!(%error, "a half-made image stays until the pool is next opened");
         }

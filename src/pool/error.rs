@@ -10,12 +10,20 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     #[error(transparent)]
     Os(#[from] OsError),
+    #[error(transparent)]
+    Block(#[from] crate::block::Error),
     #[error("{0:?} is not a directory")]
     NotADirectory(PathBuf),
     #[error("{0:?} holds no pool; is its disk mounted?")]
     NoPool(PathBuf),
     #[error("{0:?} is already in use as a pool, by another process or under another name")]
     Owned(PathBuf),
+    #[error("{path:?} is a {} pool; give it with {}", if *.is_shared { "shared" } else { "local" }, if *.is_shared { "--shared-pool" } else { "--pool" })]
+    OtherKind { path: PathBuf, is_shared: bool },
+    #[error("{path:?} cannot be a shared pool: {cause}")]
+    Unshareable { path: PathBuf, cause: String },
+    #[error("another node is working on {0}; try again when it has finished")]
+    Contended(ImageId),
     #[error("{0:?} is not a mount point; mount the pool's disk there")]
     NotAMountPoint(PathBuf),
     #[error(
@@ -29,9 +37,7 @@ pub enum Error {
     DamagedPool { path: PathBuf, cause: String },
     #[error("{what} has format {found}, and this version of Bowline knows only {FORMAT}; upgrade Bowline")]
     NewerFormat { what: String, found: u64 },
-    #[error(
-        "the record {path:?} is damaged: {cause}; the image is untouched, and the .spare file has the previous record"
-    )]
+    #[error("the record {path:?} is damaged: {cause}; the image is untouched, and the previous record lies beside it")]
     DamagedRecord { path: PathBuf, cause: String },
     #[error("the image {0:?} is missing; put it back, or delete the volume")]
     ImageMissing(PathBuf),

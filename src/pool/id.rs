@@ -50,6 +50,11 @@ impl Key {
         Self(Uuid::new_v5(&NAMESPACE, name.as_bytes()))
     }
 
+    pub fn hash(self) -> i64 {
+        let (high, low) = self.0.as_u64_pair();
+        (high ^ low).cast_signed()
+    }
+
     pub(super) fn first_byte(self) -> u8 {
         self.0.as_bytes()[0]
     }

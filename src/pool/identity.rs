@@ -10,37 +10,40 @@ use rustix::fs::{AtFlags, Mode, OFlags, StatxFlags, XattrFlags};
 use rustix::mount::OpenTreeFlags;
 use serde::{Deserialize, Serialize};
 
+use super::directory::IMAGES;
 use super::record::{decode, encode};
 use super::{Error, FORMAT, PoolId, Result, Settings};
 use crate::block::mount_table;
 use crate::os::{Context, if_exists, patiently};
 
-pub const IMAGES: &str = "images";
 const POOL_FILE: &str = "pool.json";
 /// Set on the directory that a pool's disk is mounted over, so it shows only while the disk is away.
 const DISK_MARK: &str = "trusted.bowline.disk";
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct PoolFile {
+pub struct PoolFile {
     format: u64,
-    id: PoolId,
+    pub id: PoolId,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub shared: bool,
 }
 
 pub struct Identity {
     pub id: PoolId,
     /// The device and inode of `pool.json`.
     file: (u64, u64),
-    _lock: File,
+    _lock: Option<File>,
 }
 
 impl Identity {
     pub fn acquire(settings: &Settings, expected: Option<PoolId>) -> Result<Self> {
-        let path = &settings.path;
+        let (path, is_shared) = (&settings.path, settings.sharing.is_some());
         if path.exists() && !path.is_dir() {
             return Err(Error::NotADirectory(path.clone()));
         }
-        if settings.require_mount && !is_top_of_filesystem(path)? {
+        let is_remote = || mount_holding(path).map(|mount| is_shared && mount.is_some_and(|mount| mount.is_remote()));
+        if settings.require_mount && !is_top_of_filesystem(path)? && !is_remote()? {
             return Err(Error::NotAMountPoint(path.clone()));
         }
         let displaced = |expected| Error::Displaced { path: path.clone(), expected };
@@ -53,12 +56,15 @@ impl Identity {
             DirBuilder::new().recursive(true).mode(0o700).create(path).doing(format_args!("create {path:?}"))?;
         }
 
-        let lock = lock(path)?;
+        let lock = (!is_shared).then(|| lock(path)).transpose()?;
         if is_new()? {
-            initialise(path)?;
+            initialise(path, is_shared)?;
         }
         let missing = |name| Error::DamagedPool { path: path.join(name), cause: "it is missing".into() };
-        let (id, file) = read_pool_file(path)?.ok_or_else(|| missing(POOL_FILE))?;
+        let (PoolFile { id, shared, .. }, file) = read_pool_file(path)?.ok_or_else(|| missing(POOL_FILE))?;
+        if shared != is_shared {
+            return Err(Error::OtherKind { path: path.clone(), is_shared: shared });
+        }
         if let Some(expected) = expected.filter(|expected| *expected != id) {
             return Err(displaced(expected));
         }
@@ -88,7 +94,7 @@ fn lock(path: &Path) -> Result<File> {
     Ok(directory)
 }
 
-pub fn read_pool_file(pool: &Path) -> Result<Option<(PoolId, (u64, u64))>> {
+pub fn read_pool_file(pool: &Path) -> Result<Option<(PoolFile, (u64, u64))>> {
     let path = pool.join(POOL_FILE);
     let read = |file: File| {
         let (metadata, mut text) = (file.metadata()?, Vec::new());
@@ -98,10 +104,10 @@ pub fn read_pool_file(pool: &Path) -> Result<Option<(PoolId, (u64, u64))>> {
     let Some((text, metadata)) = found else { return Ok(None) };
     let damaged = |cause| Error::DamagedPool { path: path.clone(), cause };
     let file: PoolFile = decode(&text).map_err(|fault| fault.into_error(format_args!("{path:?}"), damaged))?;
-    Ok(Some((file.id, (metadata.dev(), metadata.ino()))))
+    Ok(Some((file, (metadata.dev(), metadata.ino()))))
 }
 
-fn initialise(pool: &Path) -> Result<()> {
+fn initialise(pool: &Path, shared: bool) -> Result<()> {
     let (images, path) = (pool.join(IMAGES), pool.join(POOL_FILE));
     if fs::read_dir(&images).is_ok_and(|mut entries| entries.next().is_some()) {
         return Err(Error::DamagedPool { path, cause: format!("it is missing, yet {images:?} is not empty") });
@@ -109,20 +115,27 @@ fn initialise(pool: &Path) -> Result<()> {
     let write = || {
         DirBuilder::new().recursive(true).mode(0o700).create(&images)?;
         File::open(&images)?.sync_all()?;
-        let draft = path.with_extension("draft");
+        let id = PoolId::random();
+        let draft = path.with_extension(if shared { id.to_string() } else { "draft".into() });
         let mut file = File::create(&draft)?;
-        file.write_all(&encode(&PoolFile { format: FORMAT, id: PoolId::random() }))?;
+        file.write_all(&encode(&PoolFile { format: FORMAT, id, shared }))?;
         file.sync_all()?;
-        fs::rename(draft, &path)?;
+        drop(file);
+        // Of nodes that start together, the first one's id stands.
+        match shared.then(|| fs::hard_link(&draft, &path)) {
+            None => fs::rename(draft, &path)?,
+            Some(Err(error)) if error.kind() != std::io::ErrorKind::AlreadyExists => return Err(error),
+            Some(_) => fs::remove_file(draft)?,
+        }
         // Any of the folders above may be new too.
-        let (pool, device) = (pool.canonicalize()?, file.metadata()?.dev());
+        let (pool, device) = (pool.canonicalize()?, images.metadata()?.dev());
         let on_this_disk = |folder: &&Path| folder.metadata().is_ok_and(|metadata| metadata.dev() == device);
         pool.ancestors().take_while(on_this_disk).try_for_each(|folder| File::open(folder)?.sync_all())
     };
     Ok(write().doing(format_args!("make a pool in {pool:?}"))?)
 }
 
-fn mount_holding(path: &Path) -> Result<Option<mount_table::Entry>> {
+pub fn mount_holding(path: &Path) -> Result<Option<mount_table::Entry>> {
     let status = if_exists(rustix::fs::statx(rustix::fs::CWD, path, AtFlags::empty(), StatxFlags::MNT_ID));
     let Some(status) = status.doing(format_args!("inspect {path:?}"))? else { return Ok(None) };
     Ok(mount_table::own()?.into_iter().find(|mount| mount.id == status.stx_mnt_id))

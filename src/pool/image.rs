@@ -5,15 +5,13 @@ use std::io::{Read, Seek, SeekFrom};
 use std::ops::Deref;
 use std::os::unix::fs::{FileExt, MetadataExt};
 
-use nix::fcntl::{FcntlArg, fcntl};
-use nix::libc;
 use rustix::fs::{Advice, FallocateFlags, OFlags};
 use rustix::io::Errno;
 
-use super::{Directory, Error, ImageId, Part, Provisioning, Result};
+use super::{Error, ImageId, Key, Part, Pool, Provisioning, Record, Result, locks};
 use crate::block::extents::{data_ranges, is_zero};
 use crate::failpoint;
-use crate::os::{Context, patiently};
+use crate::os::Context;
 use crate::quantity::MIB;
 
 /// A lock belongs to the open file, so a loop device that is given the file holds it until it is unbound.
@@ -23,6 +21,8 @@ pub enum Lock {
     None,
     /// For reading only.
     Shared,
+    /// For writing beside other nodes. No cache may hold a write back.
+    Joint,
     Exclusive,
 }
 
@@ -42,29 +42,49 @@ impl From<File> for Image {
     }
 }
 
+impl Pool {
+    pub(super) fn open_image(&self, id: ImageId, lock: Lock) -> Result<Option<Image>> {
+        let access = match lock {
+            Lock::Shared => OFlags::RDONLY,
+            Lock::Joint => OFlags::RDWR | OFlags::DIRECT | OFlags::DSYNC,
+            Lock::None | Lock::Exclusive => OFlags::RDWR,
+        };
+        self.directory.file(id, Part::Image, access)?.map(|file| self.lock(id, file, lock)).transpose()
+    }
+
+    pub(super) fn lock(&self, id: ImageId, file: File, lock: Lock) -> Result<Image> {
+        let acquire = |bytes| match locks::acquire(&file, bytes, lock == Lock::Exclusive) {
+            Ok(false) => Err(Error::Locked(id)),
+            acquired => Ok(acquired.map(drop).doing(format_args!("lock {id}"))?),
+        };
+        match (lock, &self.sharing) {
+            (Lock::None, None) => {}
+            _ if failpoint::skips("image.lock") => {}
+            (Lock::None, Some(_)) => acquire(&locks::LEASE)?,
+            (_, None) => acquire(&locks::HOLDERS)?,
+            // One byte is enough to keep out whoever asks for all. And when an NFS server restarts, the device
+            // of a node that was fenced reclaims its old lock, which must not cost the new holder its own.
+            (_, Some(sharing)) => {
+                acquire(&locks::HOLDERS)?;
+                let own = locks::byte_for(Key::of(&sharing.node));
+                for others in [locks::HOLDERS.start..own.start, own.end..locks::HOLDERS.end] {
+                    locks::release(&file, &others).doing(format_args!("narrow the lock on {id}"))?;
+                }
+            }
+        }
+        Ok(Image(file))
+    }
+
+    /// Whether a node has no lock on a shared image. Asking is what makes an NFS server drop a lapsed one.
+    pub fn is_unlocked_by(&self, record: &Record, node: &str) -> Result<bool> {
+        let (image, theirs) = (self.image(record, Lock::None)?, locks::byte_for(Key::of(node)));
+        let is_free =
+            locks::acquire(&image, &theirs, true).and_then(|is_free| locks::release(&image, &theirs).map(|()| is_free));
+        Ok(is_free.doing(format_args!("try the lock of {}", record.id))?)
+    }
+}
+
 impl Image {
-    pub(super) fn draft(directory: &Directory, id: ImageId) -> Result<Self> {
-        directory.create(id, Part::Draft).map(Self)
-    }
-
-    pub(super) fn open(directory: &Directory, id: ImageId, lock: Lock) -> Result<Option<Self>> {
-        let access = if lock == Lock::Shared { OFlags::RDONLY } else { OFlags::RDWR };
-        let Some(file) = directory.file(id, Part::Image, access)? else { return Ok(None) };
-        let kind = match lock {
-            Lock::None => return Ok(Some(Self(file))),
-            Lock::Shared => libc::F_RDLCK,
-            Lock::Exclusive => libc::F_WRLCK,
-        };
-        let l_type = kind.try_into().expect("lock types are small");
-        let whole_file = libc::flock { l_type, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
-        let attempt = || match fcntl(&file, FcntlArg::F_OFD_SETLK(&whole_file)) {
-            Err(nix::Error::EAGAIN | nix::Error::EACCES) => Ok(None),
-            locked => locked.map(Some),
-        };
-        patiently(attempt).doing(format_args!("lock {id}"))?.ok_or(Error::Locked(id))?;
-        Ok(Some(Self(file)))
-    }
-
     /// Sets the length first, in one step, so that a crash leaves the old length or the new.
     pub(super) fn extend(&self, size: u64, provisioning: Provisioning) -> Result<()> {
         if self.metadata().doing("inspect the image")?.len() < size {

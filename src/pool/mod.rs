@@ -7,15 +7,30 @@
 //! images/ID.spare      the previous record, and the room for the next
 //! images/ID.draft      an image that is still being made
 //! ```
+//!
+//! A shared pool has a folder for each image, and a little more:
+//!
+//! ```text
+//! images/ID.d/ID.img   the data, or ID.draft
+//! images/ID.d/N.json   the generations of its record
+//! books/N.json         the space that is promised
+//! turns                whose bytes are locked, one for each image that is being changed
+//! ballast              room for records on a full disk
+//! ```
 
 mod abilities;
+mod accounts;
 mod books;
 mod directory;
 mod draft;
 mod error;
+mod folders;
+mod generations;
 mod id;
 mod identity;
 mod image;
+mod locks;
+mod network;
 mod record;
 mod recovery;
 mod sharing;
@@ -27,19 +42,22 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rustix::fs::OFlags;
+use rustix::io::Errno;
 
 pub use abilities::Abilities;
 pub use books::Disks;
 use directory::{Directory, Part};
 pub use draft::Draft;
 pub use error::{Error, Result};
+pub use folders::SharedTurn;
 pub use id::{GroupId, ImageId, Key, Kind, PoolId};
 use identity::Identity;
 pub use image::{Image, Lock};
-pub use record::{Claim, Content, FORMAT, Group, Holder, Layout, Overrun, Provisioning, Record};
+pub use record::{Claim, Content, Departure, FORMAT, Group, Holder, Layout, Overrun, Provisioning, Record};
 use space::Ledger;
 pub use space::{Reserve, Room};
 
+use crate::block::{mount_table, nfs};
 use crate::os::Context;
 
 #[derive(Clone, Debug)]
@@ -51,10 +69,23 @@ pub struct Settings {
     pub overcommit: f64,
     /// Whether `path` must be the top of a mounted filesystem.
     pub require_mount: bool,
+    /// Set if other nodes use the same directory.
+    pub sharing: Option<Sharing>,
 }
 
-/// A pool that this process owns.
+#[derive(Clone, Debug)]
+pub struct Sharing {
+    /// This node's id.
+    pub node: String,
+    /// What the driver itself is to mount at the pool's path.
+    pub export: Option<nfs::Export>,
+}
+
+/// A pool that this process owns, or has joined.
 pub struct Pool {
+    sharing: Option<Sharing>,
+    /// Known for a shared pool.
+    mount: Option<mount_table::Entry>,
     identity: Identity,
     directory: Arc<Directory>,
     ledger: Ledger,
@@ -67,13 +98,48 @@ impl Pool {
     /// Takes the pool over, making it if it is new, and finishes what a crash interrupted.
     /// With `expected`, no other pool will do. Also gives the records of attached volumes.
     pub fn open(settings: &Settings, expected: Option<PoolId>, disks: &Disks) -> Result<(Self, Vec<Record>)> {
-        let identity = Identity::acquire(settings, expected)?;
-        let directory = Arc::new(Directory::open(&settings.path.join(identity::IMAGES))?);
+        let Some(sharing) = &settings.sharing else { return Self::open_mounted(settings, expected, disks) };
+        sharing.export.iter().try_for_each(|export| export.ensure_mounted(&settings.path))?;
+        Self::open_mounted(settings, expected, disks).map_err(|error| match error {
+            Error::Os(error) if matches!(error.errno(), Some(Errno::ACCESS | Errno::PERM)) => Error::Unshareable {
+                path: settings.path.clone(),
+                cause: format!("{error}; if the export squashes root, give it no_root_squash"),
+            },
+            error => error,
+        })
+    }
+
+    fn open_mounted(settings: &Settings, expected: Option<PoolId>, disks: &Disks) -> Result<(Self, Vec<Record>)> {
+        let (identity, path, mut mount) = (Identity::acquire(settings, expected)?, &settings.path, None);
+        let directory = Arc::new(Directory::open(path, settings.sharing.is_some())?);
+        if let Some(folders) = &directory.folders {
+            let found = identity::mount_holding(path)?.ok_or_else(|| Error::NotAMountPoint(path.clone()))?;
+            network::check(path, mount.insert(found), &folders.turns()?)?;
+        }
         let abilities = Mutex::new(Abilities::probe(&directory));
-        let ledger = Ledger::new(disks, Arc::clone(&directory), settings)?;
-        let pool = Self { identity, directory, ledger, abilities, unrecovered: Mutex::default() };
+        let (ledger, sharing) = (Ledger::new(disks, Arc::clone(&directory), settings)?, settings.sharing.clone());
+        let pool = Self { sharing, mount, identity, directory, ledger, abilities, unrecovered: Mutex::default() };
         let attached = pool.recover()?;
         Ok((pool, attached))
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.sharing.is_some()
+    }
+
+    /// Whether a device of this node fails for good once its lock has lapsed.
+    pub fn fences(&self) -> bool {
+        self.mount.as_ref().is_some_and(network::fences)
+    }
+
+    /// Learns what other nodes have done. Gives a number that changes whenever there is news.
+    pub fn catch_up(&self) -> Result<u64> {
+        self.ledger.catch_up()
+    }
+
+    /// Has every node look at the records of the volumes that it holds.
+    pub fn announce(&self) -> Result<()> {
+        self.ledger.announce()
     }
 
     pub fn id(&self) -> PoolId {
@@ -134,8 +200,7 @@ impl Pool {
 
     /// Replaces the record, durably and in one step. This needs no free space.
     pub fn commit(&self, record: &Record) -> Result<()> {
-        self.directory.prepare_record(record.id, &record.encode())?;
-        self.directory.commit_record(record.id)
+        self.directory.replace_record(record.id, &record.encode())
     }
 
     /// Grows the image and then its record, or leaves both as they were.
@@ -161,21 +226,27 @@ impl Pool {
     /// Deletes an image that nothing has locked.
     pub fn delete(&self, id: ImageId) -> Result<()> {
         let Some(record) = stored_record(&self.directory, id)? else { return self.remove(id) };
-        let _lock = Image::open(&self.directory, id, Lock::Exclusive)?;
+        let lock = self.open_image(id, Lock::Exclusive)?;
         if !record.deleted {
             self.commit(&Record { deleted: true, ..record })?;
         }
+        drop(lock);
         self.remove(id)
     }
 
     /// Removes whatever files `id` has. The record goes last, so that an image never lacks one.
     fn remove(&self, id: ImageId) -> Result<()> {
-        let mut files = Vec::new();
-        for part in [Part::Image, Part::Draft, Part::Spare, Part::Record] {
-            files.extend(self.directory.file(id, part, OFlags::WRONLY).unwrap_or_default());
-            self.directory.remove(id, part)?;
+        if let Some(folders) = &self.directory.folders {
+            [Part::Image, Part::Draft].into_iter().try_for_each(|part| self.directory.remove(id, part))?;
+            folders.remove_folder(id)?;
+        } else {
+            let mut files = Vec::new();
+            for part in [Part::Image, Part::Draft, Part::Spare, Part::Record] {
+                files.extend(self.directory.file(id, part, OFlags::WRONLY).unwrap_or_default());
+                self.directory.remove(id, part)?;
+            }
+            self.ledger.free_in_background(files);
         }
-        self.ledger.free_in_background(files);
         self.ledger.forget(id);
         Ok(())
     }
@@ -183,7 +254,7 @@ impl Pool {
     /// Opens an image that is all there.
     pub fn image(&self, record: &Record, lock: Lock) -> Result<Image> {
         self.whole_image(record)?;
-        let image = Image::open(&self.directory, record.id, lock)?;
+        let image = self.open_image(record.id, lock)?;
         image.ok_or_else(|| Error::ImageMissing(self.directory.path_of(record.id, Part::Image)))
     }
 
@@ -198,7 +269,11 @@ impl Pool {
     /// The identity on disk of an image that is all there.
     pub fn whole_image(&self, record: &Record) -> Result<std::fs::Metadata> {
         let path = || self.directory.path_of(record.id, Part::Image);
-        let metadata = self.image_metadata(record.id)?.ok_or_else(|| Error::ImageMissing(path()))?;
+        // Another node may have made or grown it just now.
+        let metadata = match self.image_metadata(record.id)? {
+            Some(cached) if cached.len() >= record.size => cached,
+            _ => self.directory.fresh_metadata(record.id, Part::Image)?.ok_or_else(|| Error::ImageMissing(path()))?,
+        };
         if metadata.len() < record.size {
             return Err(Error::ImageShort { path: path(), length: metadata.len(), recorded: record.size });
         }
@@ -226,10 +301,15 @@ impl Pool {
     }
 }
 
+/// The id of the pool in a directory, if there is one.
+pub fn id_at(path: &Path) -> Result<Option<PoolId>> {
+    Ok(identity::read_pool_file(path)?.map(|(file, _)| file.id))
+}
+
 /// The records of a pool that another process may own. This changes nothing.
 pub fn read_records(path: &Path, kind: Kind) -> Result<Vec<Result<Record>>> {
-    identity::read_pool_file(path)?.ok_or_else(|| Error::NoPool(path.into()))?;
-    let directory = Directory::open_to_read(&path.join(identity::IMAGES))?;
+    let (file, _) = identity::read_pool_file(path)?.ok_or_else(|| Error::NoPool(path.into()))?;
+    let directory = Directory::open_to_read(path, file.shared)?;
     let ids = directory.ids()?.into_iter().filter(|id| id.kind == kind);
     Ok(ids
         .filter_map(|id| stored_record(&directory, id).map(|found| found.filter(Record::is_present)).transpose())

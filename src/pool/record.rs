@@ -97,6 +97,23 @@ pub struct Holder {
     pub read_only: bool,
     /// Attached as a raw device, not to be mounted.
     pub raw: bool,
+    /// Other nodes may hold it in the same way.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub multi_node: bool,
+    /// On that node, a device whose lock has lapsed can never write again.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub fenced_by_lock: bool,
+    /// Set once the volume counts as detached there, until the node is known to have stopped.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub departure: Option<Departure>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Departure {
+    Unconfirmed,
+    /// An operator has vouched that the node writes no more.
+    Forced,
 }
 
 /// The Kubernetes claim that the volume was made for.
@@ -161,6 +178,15 @@ impl Record {
             source: Some(self.id),
             ..Self::blank(id, name, self.size, self.layout.clone())
         }
+    }
+
+    /// The holders that still count as attached.
+    pub fn attachments(&self) -> impl Iterator<Item = &Holder> {
+        self.holders.iter().filter(|holder| holder.departure.is_none())
+    }
+
+    pub fn attachment_on(&self, node: &str) -> Option<&Holder> {
+        self.attachments().find(|holder| holder.node == node)
     }
 
     pub(super) fn is_present(&self) -> bool {

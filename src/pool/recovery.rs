@@ -1,23 +1,41 @@
-//! Finishes, when a pool is opened, what a crash cut short. It removes only what was never handed
-//! out or was already deleted.
+//! Finishes what a crash cut short: when a pool is opened and, since any node of a shared pool may have
+//! crashed, at each turn there. It removes only what was never handed out or was already deleted.
 
-use super::{ImageId, Part, Pool, Record, Result};
+use super::{Error, ImageId, Part, Pool, Record, Result, SharedTurn};
 
 impl Pool {
     /// Gives the records of attached volumes.
     pub(super) fn recover(&self) -> Result<Vec<Record>> {
-        let mut attached = Vec::new();
-        for id in self.directory.ids()? {
-            match self.recover_image(id) {
+        self.ledger.catch_up()?;
+        let (mut ids, mut attached) = (self.directory.ids()?, Vec::new());
+        ids.extend(self.ledger.terms().into_keys());
+        for id in ids {
+            let recovered = match self.take_turn(id) {
+                Ok(None) => self.recover_image(id),
+                Ok(Some(_)) | Err(Error::Contended(_)) => self.record(id),
+                Err(error) => Err(error),
+            };
+            match recovered {
                 Ok(record) => attached.extend(record.filter(|record| !record.holders.is_empty())),
                 Err(error) => {
                     tracing::warn!(%id, %error, "this image needs attention");
                     self.ledger.enter_unreadable(id);
-                    self.unrecovered.lock().insert(id);
+                    self.unrecovered.lock().extend((!self.is_shared()).then_some(id));
                 }
             }
         }
         Ok(attached)
+    }
+
+    /// Keeps other nodes from changing an image. A local pool has none to keep out.
+    pub fn take_turn(&self, id: ImageId) -> Result<Option<SharedTurn<'_>>> {
+        let Some(folders) = &self.directory.folders else { return Ok(None) };
+        let turn = folders.take_turn(id)?;
+        match self.recover_image(id) {
+            // Whoever needs the record meets these again, and a device can be released without it.
+            Ok(_) | Err(Error::DamagedRecord { .. } | Error::NewerFormat { .. }) => Ok(Some(turn)),
+            Err(error) => Err(error),
+        }
     }
 
     pub(super) fn retry_recovery(&self, id: ImageId) -> Result<()> {
@@ -40,7 +58,8 @@ impl Pool {
             self.directory.rename(id, Part::Draft, Part::Image)?;
         }
         // Growth lengthens the image before it is recorded.
-        if let Some(image) = self.image_metadata(id)?
+        if self.image_metadata(id)?.is_some_and(|image| image.len() > record.size)
+            && let Some(image) = self.directory.fresh_metadata(id, Part::Image)?
             && image.len() > record.size
             && image.len().is_multiple_of(crate::quantity::MIB)
         {
@@ -48,10 +67,12 @@ impl Pool {
             self.replenish(&record, &self.image(&record, super::Lock::None)?);
             self.commit(&record)?;
         }
-        if !self.directory.has(id, Part::Spare)? {
+        if !self.is_shared() && !self.directory.has(id, Part::Spare)? {
             _ = self.directory.make_spare(id);
         }
-        self.ledger.enter(&record);
+        if !self.is_shared() || !self.ledger.agrees_with(&record) {
+            self.ledger.enter(&record);
+        }
         Ok(Some(record))
     }
 }

@@ -14,7 +14,10 @@ impl Pool {
     pub fn cost_of_sharing(&self, record: &Record, image: &Image) -> Result<u64> {
         let would_be_shared =
             |extent: &Extent| !extent.is_shared && (!extent.is_unwritten || self.abilities().shares_unwritten);
-        let bytes = extents::total(image, would_be_shared).doing("map the image")?;
+        let bytes = match self.abilities().maps_extents {
+            true => extents::total(image, would_be_shared).doing("map the image")?,
+            false => self.ledger.owned_by(record.id),
+        };
         Ok(match record.layout.provisioning {
             _ if record.is_sealed() => 0,
             Provisioning::Thick => bytes,

@@ -1,5 +1,6 @@
 //! How much room a pool has, and the admission of what asks for it.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::ops::Bound;
 use std::os::unix::fs::MetadataExt;
@@ -8,8 +9,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use super::books::{Disk, Disks, Promise, Totals};
-
+use super::accounts::Accounts;
+use super::books::{Disk, Disks, Promise, Terms, Totals};
 use super::{Directory, Error, ImageId, Kind, Provisioning, Record, Result, Settings};
 use crate::block::btrfs;
 use crate::os::{Context, patiently};
@@ -63,7 +64,9 @@ impl Room {
 
 /// One pool's view of its filesystem's books.
 pub(super) struct Ledger {
-    disk: Arc<Disk>,
+    pub disk: Arc<Disk>,
+    /// Set if the pool is shared.
+    pub accounts: Option<Accounts>,
     directory: Arc<Directory>,
     settings: Settings,
 }
@@ -73,7 +76,13 @@ impl Ledger {
         let device = directory.handle.metadata().doing("inspect the pool")?.dev();
         // Each btrfs subvolume has a device number of its own.
         let device = btrfs::id_of(&directory.handle).unwrap_or(device.into());
-        Ok(Self { disk: Arc::clone(disks.0.lock().entry(device).or_default()), directory, settings: settings.clone() })
+        let accounts = settings.sharing.as_ref().map(|_| Accounts::open(&settings.path)).transpose()?;
+        Ok(Self {
+            disk: Arc::clone(disks.0.lock().entry(device).or_default()),
+            accounts,
+            directory,
+            settings: settings.clone(),
+        })
     }
 
     fn is_own(&self, promise: &Promise) -> bool {
@@ -92,18 +101,31 @@ impl Ledger {
         own.map(|(id, _)| *id).take(most).collect()
     }
 
-    pub fn temporary(&self) -> Vec<ImageId> {
+    /// Those of every image in this pool.
+    pub fn terms(&self) -> BTreeMap<ImageId, Terms> {
         let books = self.disk.books.lock();
         books
             .promises
             .iter()
-            .filter(|(_, promise)| promise.is_temporary && self.is_own(promise))
-            .map(|(id, _)| *id)
+            .filter(|(_, promise)| self.is_own(promise))
+            .map(|(id, promise)| (*id, promise.terms))
             .collect()
     }
 
+    fn booked(&self, id: ImageId) -> Option<Promise> {
+        self.disk.books.lock().promises.get(&id).cloned()
+    }
+
+    pub fn owned_by(&self, id: ImageId) -> u64 {
+        self.booked(id).map_or(0, |promise| promise.owned)
+    }
+
+    pub fn agrees_with(&self, record: &Record) -> bool {
+        self.booked(record.id).is_some_and(|booked| booked.terms == self.promise(record).terms)
+    }
+
     pub fn mark_temporary(&self, id: ImageId) {
-        self.disk.books.lock().promises.entry(id).and_modify(|promise| promise.is_temporary = true);
+        self.disk.books.lock().promises.entry(id).and_modify(|promise| promise.terms.is_temporary = true);
     }
 
     pub fn shares_disk_with(&self, other: &Self) -> bool {
@@ -115,40 +137,48 @@ impl Ledger {
         scale(bytes.into(), 1.0 / self.settings.overcommit).try_into().unwrap_or(bytes)
     }
 
-    fn nothing(&self) -> Promise {
-        let (directory, provisioning) = (Arc::clone(&self.directory), Provisioning::Thick);
-        Promise { directory, provisioning, size: 0, pending: 0, owned: 0, shares: false, is_temporary: false }
+    pub fn nothing(&self) -> Promise {
+        Promise { directory: Arc::clone(&self.directory), terms: Terms::default(), owned: 0 }
     }
 
     /// An image that is never written is owed nothing.
     fn promise(&self, record: &Record) -> Promise {
-        let (shares, is_temporary) = (record.shares, record.transient || record.progress.is_some());
-        let base = Promise { shares, is_temporary, ..self.nothing() };
-        if record.is_sealed() {
-            base
-        } else {
-            Promise { provisioning: record.layout.provisioning, size: record.size, ..base }
+        let is_temporary = record.transient || record.progress.is_some();
+        let mut terms = Terms { shares: record.shares, is_temporary, ..Terms::default() };
+        if !record.is_sealed() {
+            (terms.provisioning, terms.size) = (record.layout.provisioning, record.size);
         }
+        Promise { terms, ..self.nothing() }
     }
 
     /// Books an image that exists, as it now is on disk.
     pub fn enter(&self, record: &Record) {
-        let promise = self.promise(record).measured(record.id);
-        self.disk.books.lock().set(record.id, Some(promise));
+        self.settle(record.id, Some(self.promise(record).measured(record.id)));
     }
 
     /// Books an image whose record cannot be read, so that it is still listed.
     pub fn enter_unreadable(&self, id: ImageId) {
-        self.disk.books.lock().set(id, Some(self.nothing()));
+        self.settle(id, self.booked(id).or_else(|| Some(self.nothing())));
     }
 
     pub fn forget(&self, id: ImageId) {
-        let mut books = self.disk.books.lock();
         // Others may now have its blocks to themselves.
-        if books.promises.get(&id).is_some_and(|promise| promise.shares) {
-            books.measured = None;
+        if self.booked(id).is_some_and(|promise| promise.terms.shares) {
+            self.disk.books.lock().measured = None;
         }
-        books.set(id, None);
+        self.settle(id, None);
+    }
+
+    /// Books a fact. If other nodes cannot be told, they go on counting what was promised before, which is no less.
+    fn settle(&self, id: ImageId, promise: Option<Promise>) {
+        let is_news = || self.booked(id).map(|booked| booked.terms) != promise.as_ref().map(|promise| promise.terms);
+        if self.accounts.is_some()
+            && is_news()
+            && let Err(error) = self.book(id, || Ok(promise.clone()))
+        {
+            tracing::warn!(%error, "the pool's books are behind until the next sweep");
+        }
+        self.disk.books.lock().set(id, promise);
     }
 
     /// Frees the blocks of unlinked files, which takes as long as they are fragmented, off the caller's path.
@@ -172,8 +202,11 @@ impl Ledger {
 
     /// Promises `record` its size and `pending` bytes of data, counting what it was promised before.
     pub fn admit(&self, record: &Record, pending: u64) -> Result<()> {
-        let promise = Promise { pending, ..self.promise(record) };
-        self.with_fresh_figures(|| self.try_promise(record.id, promise.clone()))
+        let mut promise = self.promise(record);
+        promise.terms.pending = pending;
+        // Should this node die before it has entered the image, another one's sweep has to find the promise.
+        promise.terms.is_temporary |= self.accounts.is_some();
+        self.with_fresh_figures(|| self.book(record.id, || self.judge(record.id, promise.clone()).map(Some)))
     }
 
     /// Fails if the disk could not pay all its debts, even from the reserve.
@@ -188,7 +221,7 @@ impl Ledger {
     }
 
     pub fn needs_space(&self, id: ImageId) -> bool {
-        self.disk.books.lock().promises.get(&id).is_some_and(|promise| promise.owned < promise.size)
+        self.booked(id).is_some_and(|promise| promise.owned < promise.terms.size)
     }
 
     /// Fails if the reserve has been eaten into, by more than records and block maps could account for.
@@ -221,22 +254,21 @@ impl Ledger {
         Error::Full { pool: self.settings.name.clone(), wanted, room }
     }
 
-    fn try_promise(&self, id: ImageId, promise: Promise) -> Result<()> {
-        let _admission = self.disk.admission.lock();
-        let before = self.disk.books.lock().promises.get(&id).cloned().unwrap_or_else(|| self.nothing());
+    fn judge(&self, id: ImageId, promise: Promise) -> Result<Promise> {
+        let before = self.booked(id).unwrap_or_else(|| self.nothing());
         let (promise, room) = (Promise { owned: before.owned, ..promise }, self.booked_room()?);
-        let more_thin =
-            if promise.provisioning == Provisioning::Thin { promise.size.saturating_sub(before.size) } else { 0 };
+        let is_thin = promise.terms.provisioning == Provisioning::Thin;
+        let more_thin = if is_thin { promise.terms.size.saturating_sub(before.terms.size) } else { 0 };
         for (wanted, room) in [(more_thin, room.thin), (promise.debt().saturating_sub(before.debt()), room.thick)] {
             if wanted > room {
                 return Err(self.full(wanted, room));
             }
         }
-        self.disk.books.lock().set(id, Some(promise));
-        Ok(())
+        Ok(promise)
     }
 
     pub fn room(&self) -> Result<Room> {
+        self.catch_up()?;
         self.await_freeing();
         if self.disk.books.lock().measured.is_none_or(|then| then.elapsed() > MEASUREMENTS_LAST) {
             self.measure();
@@ -248,14 +280,14 @@ impl Ledger {
     fn measure(&self) {
         let mut books = self.disk.books.lock();
         books.measured = Some(Instant::now());
-        let may_change = |promise: &Promise| promise.debt() > 0 || promise.provisioning == Provisioning::Thin;
+        let may_change = |promise: &Promise| promise.debt() > 0 || promise.terms.provisioning == Provisioning::Thin;
         let unsettled = books.promises.iter().filter(|(_, promise)| may_change(promise));
         let unsettled: Vec<_> = unsettled.map(|(id, promise)| (*id, promise.clone())).collect();
         drop(books);
         for (id, before) in unsettled {
             let after = before.clone().measured(id);
             let mut books = self.disk.books.lock();
-            if books.promises.get(&id).is_some_and(|now| now.figures() == before.figures()) {
+            if books.promises.get(&id).is_some_and(|now| (now.terms, now.owned) == (before.terms, before.owned)) {
                 books.set(id, Some(after));
             }
         }
@@ -296,10 +328,8 @@ impl Ledger {
 
 impl Drop for Ledger {
     fn drop(&mut self) {
-        let mut books = self.disk.books.lock();
-        let own: Vec<_> =
-            books.promises.iter().filter(|(_, promise)| self.is_own(promise)).map(|(id, _)| *id).collect();
-        own.into_iter().for_each(|id| books.set(id, None));
+        let (own, mut books) = (self.terms(), self.disk.books.lock());
+        own.into_keys().for_each(|id| books.set(id, None));
     }
 }
 

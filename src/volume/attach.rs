@@ -1,69 +1,27 @@
-//! Attach and detach. The holder is recorded before the device is mapped and until it is released,
-//! so a device never exists without its record saying so.
+//! Attach. The holder is recorded before the device is mapped and until it is released, so a device
+//! never exists without its record saying so.
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::node::Turn;
-use super::{Access, Error, Node, Result, Volume};
+use super::{Access, Error, Manner, Node, Result, Volume};
 use crate::block::{LoopDevice, Mapping};
 use crate::failpoint;
-use crate::pool::{self, Content, Holder, ImageId, Lock, Pool, Provisioning};
+use crate::pool::{self, Content, Departure, Holder, ImageId, Lock, Provisioning};
+
+/// How a volume is to be attached.
+#[derive(Clone, Copy, Debug)]
+pub struct Attachment {
+    pub access: Access,
+    pub read_only: bool,
+    /// Beside other nodes that attach it in the same way.
+    pub multi_node: bool,
+}
 
 impl Node {
     /// Attaches the volume to this node, and gives its device's path.
-    pub async fn attach(self: &Arc<Self>, id: ImageId, access: Access, read_only: bool) -> Result<PathBuf> {
-        self.change(id, move |volume| Ok(volume.attach(access, read_only)?.number().path())).await
-    }
-
-    /// Detaches the volume from the node named, or from any. What is not attached there is left alone.
-    pub async fn detach(self: &Arc<Self>, id: ImageId, from: Option<String>) -> Result<()> {
-        let turn = self.take_turn(id)?;
-        self.detach_in_turn(turn, id, from).await
-    }
-
-    pub(super) async fn detach_in_turn(self: &Arc<Self>, turn: Turn, id: ImageId, from: Option<String>) -> Result<()> {
-        self.in_slot(id.pool, move |node, pool| {
-            let _turn = turn;
-            // A dead filesystem cannot be mounted afresh while a loop device holds it.
-            if pool.is_err() && from.as_deref().is_none_or(|from| from == node.id()) {
-                node.release(id, None)?;
-            }
-            node.detach_in(&*pool?, id, from.as_deref())
-        })
-        .await
-    }
-
-    fn detach_in(&self, pool: &Pool, id: ImageId, from: Option<&str>) -> Result<()> {
-        let record = pool.record(id);
-        let is_meant = |node: &str| from.is_none_or(|from| from == node);
-        let holds = match &record {
-            Ok(Some(record)) if !record.holders.is_empty() => {
-                record.holders.iter().any(|holder| is_meant(&holder.node))
-            }
-            // A damaged record is an error, but need not keep the device busy.
-            _ => is_meant(self.id()),
-        };
-        if holds {
-            self.release(id, pool.image_metadata(id)?)?;
-        }
-        if let Some(record) = record?.filter(|_| holds) {
-            Volume { node: self, pool, record }.update(|record| record.holders.clear())?;
-        }
-        if holds {
-            self.attached.lock().remove(&id);
-        }
-        Ok(())
-    }
-
-    fn release(&self, id: ImageId, image: Option<std::fs::Metadata>) -> Result<()> {
-        // A bound device node does not hold its device, and would come to mean the next volume's.
-        if let Some(path) = self.devices.mount_besides(id, &[])? {
-            return Err(Error::StillMounted(path));
-        }
-        self.devices.release_all(id, image.as_ref())?;
-        failpoint::reached("device.released");
-        Ok(())
+    pub async fn attach(self: &Arc<Self>, id: ImageId, wanted: Attachment) -> Result<PathBuf> {
+        self.change(id, move |volume| Ok(volume.attach(wanted)?.number().path())).await
     }
 
     fn count_attachment(&self, id: ImageId) -> Result<()> {
@@ -76,24 +34,34 @@ impl Node {
     }
 }
 
+/// Whether two nodes may hold a volume in these ways at once.
+fn go_together(one: &Holder, other: &Holder) -> bool {
+    one.multi_node && other.multi_node && one.raw == other.raw
+}
+
 impl Volume<'_> {
-    pub(super) fn attach(&mut self, access: Access, read_only: bool) -> Result<LoopDevice> {
+    pub(super) fn attach(&mut self, Attachment { access, read_only, multi_node }: Attachment) -> Result<LoopDevice> {
         let filesystem = access.resolve(&self.record)?;
-        let read_only = read_only || self.record.read_only;
-        let wanted = Holder { node: self.node.id().into(), read_only, raw: filesystem.is_none() };
-        let is_new = match self.live_holder()? {
-            None => true,
-            Some(holder) if holder == wanted => false,
-            Some(holder) if holder.node != wanted.node => return Err(Error::AttachedTo(holder.node)),
-            Some(Holder { read_only, raw, .. }) => {
-                let (mode, kind) =
-                    (if read_only { "read-only" } else { "writable" }, if raw { "raw" } else { "to mount" });
-                return Err(Error::AttachedDifferently(format!("{mode} and {kind}")));
+        let (read_only, raw) = (read_only || self.record.read_only, filesystem.is_none());
+        if multi_node && !read_only && !(raw && self.pool.is_shared()) {
+            return Err(Error::NotShared);
+        }
+        let (node, multi_node) = (self.node.id().into(), multi_node && self.pool.is_shared());
+        let wanted = Holder { node, read_only, raw, multi_node, fenced_by_lock: self.pool.fences(), departure: None };
+        let is_new = match self.record.attachment_on(self.node.id()) {
+            None => self.make_way_for(&wanted).map(|()| true)?,
+            Some(own) if (own.read_only, own.raw, own.multi_node) == (read_only, raw, multi_node) => false,
+            Some(own) => {
+                let mode = if own.read_only { "read-only" } else { "writable" };
+                let kind = if own.raw { "raw" } else { "to mount" };
+                let reach = if own.multi_node { ", for several nodes" } else { "" };
+                return Err(Error::AttachedDifferently(format!("{mode} and {kind}{reach}")));
             }
         };
 
         self.node.count_attachment(self.record.id)?;
-        let attached = self.record_holder(wanted).and_then(|()| match filesystem {
+        let recorded = if is_new { self.record_holder(wanted) } else { Ok(()) };
+        let attached = recorded.and_then(|()| match filesystem {
             Some(filesystem) if read_only => self.read_only_device(filesystem),
             _ => self.device(read_only),
         });
@@ -103,32 +71,66 @@ impl Volume<'_> {
         attached
     }
 
+    fn make_way_for(&mut self, wanted: &Holder) -> Result<()> {
+        if let Some(holder) = self.live_holders().find(|holder| !go_together(holder, wanted)) {
+            return Err(Error::AttachedTo(holder.node.clone()));
+        }
+        if self.pool.is_shared() {
+            // A device from before this node was detached has lost its lock, and would block a new one.
+            self.node.evict(self.pool, self.record.id)?;
+            self.outlast_departed(|holder| holder.read_only && go_together(holder, wanted))?;
+        }
+        Ok(())
+    }
+
+    /// Drops from the record the nodes that never confirmed their detach, once they can no longer write.
+    pub(super) fn outlast_departed(&mut self, may_stay: impl Fn(&Holder) -> bool) -> Result<()> {
+        let (this_node, has_device) = (self.node.id(), self.node.devices.is_mapped(self.record.id));
+        let has_to_go = |holder: &Holder| holder.departure.is_some() && !may_stay(holder);
+        for holder in self.record.holders.iter().filter(|holder| has_to_go(holder)) {
+            let is_vouched_for = holder.departure == Some(Departure::Forced) || holder.node == this_node && !has_device;
+            if !self.pool.is_unlocked_by(&self.record, &holder.node)? {
+                return Err(Error::LockLives(holder.node.clone()));
+            }
+            if !is_vouched_for && !holder.fenced_by_lock {
+                return Err(Error::AwaitsWord { node: holder.node.clone(), id: self.record.id });
+            }
+        }
+        self.update(|record| {
+            record.holders.retain(|holder| !has_to_go(holder));
+            record.frozen &= !record.holders.is_empty();
+        })
+    }
+
     pub(super) fn undo_attach(&mut self) {
-        if let Err(error) = self.node.detach_in(self.pool, self.record.id, None) {
+        if let Err(error) = self.node.detach_in(self.pool, self.record.id, Some(self.node.id()), Manner::Orderly) {
             tracing::warn!(%error, "a failed attachment could not be undone");
         }
     }
 
     fn record_holder(&mut self, holder: Holder) -> Result<()> {
+        let is_shared = self.pool.is_shared();
         self.update(|record| {
             if holder.raw && matches!(record.content, Content::Blank | Content::Formatting) {
                 record.content = Content::Raw;
             }
-            record.holders = vec![holder];
+            record.holders.retain(|other| is_shared && other.node != holder.node);
+            record.holders.push(holder);
         })
     }
 
-    /// The holder that counts. Another node's is void once the lock is free: the disk has moved here.
-    pub(super) fn live_holder(&self) -> Result<Option<Holder>> {
-        let Some(holder) = self.record.holders.first() else { return Ok(None) };
+    /// The holders that count. In a local pool, another node's is void once the lock is free: the disk has moved here.
+    pub(super) fn live_holders(&self) -> impl Iterator<Item = &Holder> {
         let is_locked = || matches!(self.pool.image(&self.record, Lock::Exclusive), Err(pool::Error::Locked(_)));
-        Ok((holder.node == self.node.id() || is_locked()).then(|| holder.clone()))
+        self.record
+            .attachments()
+            .filter(move |holder| self.pool.is_shared() || holder.node == self.node.id() || is_locked())
     }
 
     /// This node's attachment, if it allows `access`.
     pub(super) fn attachment(&self, access: Access) -> Result<Holder> {
-        let fits = |holder: &&Holder| holder.node == self.node.id() && holder.raw == (access == Access::Raw);
-        self.record.holders.iter().find(fits).cloned().ok_or_else(|| Error::NotAttached(self.node.id().into()))
+        let own = self.record.attachment_on(self.node.id()).filter(|holder| holder.raw == (access == Access::Raw));
+        own.cloned().ok_or_else(|| Error::NotAttached(self.node.id().into()))
     }
 
     /// The volume's device, if it is mapped.
@@ -138,10 +140,14 @@ impl Volume<'_> {
     }
 
     /// Adopts the volume's device, or maps it if there is none, as after a reboot.
-    pub(super) fn device(&self, read_only: bool) -> Result<LoopDevice> {
-        let layout = &self.record.layout;
-        let discard = layout.provisioning == Provisioning::Thin || read_only;
-        if let Some(device) = self.mapped_device()?.filter(|device| device.is_read_only() == read_only) {
+    pub(super) fn device(&mut self, read_only: bool) -> Result<LoopDevice> {
+        let (id, sector_size) = (self.record.id, self.record.layout.sector_size);
+        let discard = self.record.layout.provisioning == Provisioning::Thin || read_only;
+        // A node that was cut off for longer than its lease is left with a device that never works again.
+        let is_usable = |device: &LoopDevice| {
+            device.is_read_only() == read_only && (!self.pool.is_shared() || device.is_readable())
+        };
+        if let Some(device) = self.mapped_device()?.filter(is_usable) {
             // Finish whatever a kill may have cut short.
             device.keep()?;
             if !discard {
@@ -153,22 +159,36 @@ impl Volume<'_> {
             return Ok(device);
         }
 
-        self.release()?;
-        let image = self.pool.image(&self.record, if read_only { Lock::Shared } else { Lock::Exclusive })?;
+        self.node.release(id, self.pool.image_metadata(id)?)?;
+        // The node may have rebooted into other settings.
+        let (this_node, fences) = (self.node.id(), self.pool.fences());
+        self.update(|record| {
+            record
+                .holders
+                .iter_mut()
+                .filter(|holder| holder.node == this_node)
+                .for_each(|own| own.fenced_by_lock = fences);
+        })?;
+        let is_joint = self.record.attachment_on(this_node).is_some_and(|own| own.multi_node && !own.read_only);
+        let lock = match (read_only, is_joint) {
+            (true, _) => Lock::Shared,
+            (false, true) => Lock::Joint,
+            (false, false) => Lock::Exclusive,
+        };
+        let image = self.pool.image(&self.record, lock)?;
         if !read_only {
             self.pool.replenish(&self.record, &image);
         }
-        let mapping = Mapping { sector_size: layout.sector_size, read_only, discard };
-        let device = self.node.devices.map(self.record.id, &image, mapping)?;
+        let owner = self.pool.is_shared().then_some(self.node.devices.owner);
+        let device = self.node.devices.map(id, &image, Mapping { sector_size, read_only, discard, owner })?;
         failpoint::reached("device.mapped");
         if !device.has_direct_io() {
-            let sector_size = layout.sector_size;
+            if is_joint {
+                drop(device);
+                return self.node.release(id, None).and(Err(Error::NoDirectIo(sector_size)));
+            }
             tracing::warn!(sector_size, "the pool cannot do direct I/O at this sector size, so pages are cached twice");
         }
         Ok(device)
-    }
-
-    fn release(&self) -> Result<()> {
-        self.node.release(self.record.id, self.pool.image_metadata(self.record.id)?)
     }
 }

@@ -39,7 +39,7 @@ impl Node {
             let ranges: Box<dyn Iterator<Item = _>> = match &base {
                 None => Box::new(extents::data_ranges(&image, within)),
                 Some((base, _)) if base.source != record.source => return Err(Error::UnrelatedSnapshots),
-                Some((earlier, base)) if earlier.shares && record.shares => {
+                Some((earlier, base)) if earlier.shares && record.shares && pool.abilities().maps_extents => {
                     Box::new(delta::by_extents(base, &image, within))
                 }
                 Some((_, base)) => Box::new(delta::by_content(base, &image, within)),

@@ -20,7 +20,10 @@ impl Node {
         let pull =
             if is_pulled { Arc::clone(&self.slot_of(pool).await?.pulls).acquire_owned().await.ok() } else { None };
         self.in_pool(pool, move |node, pool| {
-            let _held = (turn, pull);
+            let (_held, _shared_turn) = ((turn, pull), pool.take_turn(id)?);
+            if spec.needs_shared_pool && !pool.is_shared() {
+                return Err(Error::NotShared);
+            }
             let record = match (node.existing(pool, id, &spec)?, origin, spec.source) {
                 (Some(record), ..) => record,
                 (None, Some(origin), _) => node.restore(pool, id, &spec, origin)?,
@@ -83,9 +86,9 @@ impl Node {
     pub async fn delete(self: &Arc<Self>, id: ImageId) -> Result<()> {
         self.in_turn(id, move |node, pool| {
             if let Some(record) = pool.record(id)?
-                && let Some(holder) = (Volume { node, pool, record }).live_holder()?
+                && let Some(holder) = (Volume { node, pool, record }).live_holders().next()
             {
-                return Err(Error::AttachedTo(holder.node));
+                return Err(Error::AttachedTo(holder.node.clone()));
             }
             Ok(pool.delete(id)?)
         })

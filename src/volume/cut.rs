@@ -51,6 +51,7 @@ impl<'a> Cut<'a> {
     /// Finds room for `copy`, which goes into the source's pool.
     pub fn prepare(mut source: Volume<'a>, mut copy: Record) -> Result<Self> {
         source.thaw_if_recorded()?;
+        source.exclude_other_writers()?;
         let (pool, device) = (source.pool, source.mapped_device()?);
         source.replay_btrfs_log(device.as_ref())?;
         let image = pool.image(&source.record, if device.is_some() { Lock::None } else { Lock::Shared })?;
@@ -209,6 +210,18 @@ fn take_frozen(cuts: &mut [Cut], limit: Duration, is_alone: bool, meet: impl FnO
 }
 
 impl Volume<'_> {
+    fn exclude_other_writers(&mut self) -> Result<()> {
+        if !self.pool.is_shared() {
+            return Ok(());
+        }
+        if let Some(writer) =
+            self.record.attachments().find(|holder| !holder.read_only && holder.node != self.node.id())
+        {
+            return Err(Error::HeldElsewhere(writer.node.clone()));
+        }
+        self.outlast_departed(|holder| holder.read_only)
+    }
+
     /// A handle on the volume's filesystem, if it is mounted anywhere. It is this device's for certain.
     fn live_mount(&self, device: &LoopDevice) -> Result<Option<Mount>> {
         let Content::Filesystem(filesystem) = self.record.content else { return Ok(None) };
@@ -232,6 +245,7 @@ impl Volume<'_> {
         let is_raw = self.record.holders.iter().any(|holder| holder.raw);
         if self.record.content != Content::Filesystem(Filesystem::Btrfs)
             || is_raw
+            || self.record.attachments().any(|holder| holder.multi_node)
             || !self.node.devices.mounts(self.record.id)?.is_empty()
         {
             return Ok(());
@@ -247,7 +261,9 @@ impl Volume<'_> {
 
     /// Lifts a freeze that a killed driver left.
     pub(super) fn thaw_if_recorded(&mut self) -> Result<()> {
-        if self.record.frozen {
+        let is_anothers =
+            self.pool.is_shared() && self.record.holders.iter().any(|holder| holder.node != self.node.id());
+        if self.record.frozen && !is_anothers {
             if let Some(device) = self.mapped_device()?
                 && let Some(mount) = self.live_mount(&device)?
             {

@@ -13,12 +13,14 @@ use parking_lot::Mutex;
 
 use super::Result;
 use crate::block::mount::Source;
-use crate::block::{LoopDevice, LoopNumber, LoopSupply, Mapping, Mount, mount_table};
+use crate::block::{LoopDevice, LoopNumber, LoopSupply, Mapping, Mount, Owner, mount_table};
 use crate::os::Context;
-use crate::pool::ImageId;
+use crate::pool::{ImageId, Key};
 
 pub(super) struct Devices {
     pub supply: Arc<LoopSupply>,
+    /// The mark on this node's devices for shared pools.
+    pub owner: Owner,
     hints: Mutex<HashMap<ImageId, Hints>>,
 }
 
@@ -61,10 +63,11 @@ pub(super) fn shows(source: Source, id: ImageId) -> bool {
 }
 
 impl Devices {
-    pub fn discover() -> Result<Self> {
+    pub fn discover(node: &str) -> Result<Self> {
+        let owner = Owner::new(Key::of(node).hash());
         let mut hints = HashMap::<_, Hints>::new();
         let mut volumes = HashMap::new();
-        for number in LoopNumber::all()? {
+        for number in LoopNumber::all()?.into_iter().filter(|number| number.owner().is_none_or(|mark| mark == owner)) {
             if let Some(role) = Role::of(number) {
                 hints.entry(role.volume()).or_default().devices.push(number);
                 volumes.insert(number, role.volume());
@@ -78,7 +81,7 @@ impl Devices {
                 hints.entry(*id).or_default().mounts.push(mount.point);
             }
         }
-        Ok(Self { supply: LoopSupply::new()?, hints: Mutex::new(hints) })
+        Ok(Self { supply: LoopSupply::new()?, owner, hints: Mutex::new(hints) })
     }
 
     pub fn close(&self) {
@@ -110,6 +113,10 @@ impl Devices {
             }
         }
         Ok(None)
+    }
+
+    pub fn volumes(&self) -> Vec<ImageId> {
+        self.hints.lock().keys().copied().collect()
     }
 
     pub fn is_mapped(&self, id: ImageId) -> bool {
@@ -144,17 +151,21 @@ impl Devices {
         views.into_iter().try_for_each(|view| self.release(id, view))
     }
 
-    /// Releases the volume's devices, including any on an image that has been removed or replaced.
+    /// The devices on the volume's image, including any on one that has been removed or replaced.
+    pub fn of_image(&self, id: ImageId, image: Option<&Metadata>) -> Vec<LoopNumber> {
+        // A copy of the pool has images of the same names, and its devices are not ours.
+        let is_anothers = |number: &LoopNumber| {
+            let is_in_place =
+                number.owner().is_none() && number.backing_name().is_some_and(|name| name.ends_with(".img"));
+            let maps_another = |image| matches!(LoopDevice::open(*number), Ok(Some(device)) if !device.maps(image));
+            is_in_place && image.is_some_and(maps_another)
+        };
+        self.in_role(Role::Image(id)).filter(|number| !is_anothers(number)).collect()
+    }
+
     pub fn release_all(&self, id: ImageId, image: Option<&Metadata>) -> Result<()> {
         self.release_unused_views(id)?;
-        for number in self.in_role(Role::Image(id)) {
-            // A copy of the pool has images of the same names, and its devices are not ours.
-            let is_in_place = number.backing_name().is_some_and(|name| name.ends_with(".img"));
-            let maps_another = |image| matches!(LoopDevice::open(number), Ok(Some(device)) if !device.maps(image));
-            if !(is_in_place && image.is_some_and(maps_another)) {
-                self.release(id, number)?;
-            }
-        }
+        self.of_image(id, image).into_iter().try_for_each(|number| self.release(id, number))?;
         self.edit(id, |hints| hints.devices.clear());
         Ok(())
     }

@@ -51,6 +51,29 @@ pub enum Error {
 
     #[error("the volume is attached to node {0:?}; detach it there first")]
     AttachedTo(String),
+    #[error(
+        "node {0:?} never confirmed its detach and still has the image locked; stop the pod that uses it there, or \
+         power that node off and wait for its lock to lapse"
+    )]
+    LockLives(String),
+    #[error(
+        "node {node:?} never confirmed its detach, and this pool's locks do not fence; make sure that the node is off, \
+         and then give it the taint node.kubernetes.io/out-of-service or run `bowline force-detach {id}`"
+    )]
+    AwaitsWord { node: String, id: ImageId },
+    #[error(
+        "the volume is shut down on node {node:?}, but stays locked while it is in use by {users}; stop that pod, or \
+         power that node off"
+    )]
+    StillRunning { node: String, users: String },
+    #[error("the volume is attached to node {0:?}, which alone can hold it still to be copied")]
+    HeldElsewhere(String),
+    #[error(
+        "this access mode needs a shared pool; on one node's disk use ReadWriteOnce, or ReadOnlyMany with a content source"
+    )]
+    NotShared,
+    #[error("writers on several nodes need direct I/O, which this pool cannot do with a sectorSize of {0}")]
+    NoDirectIo(u32),
     #[error("the volume is already attached {0}; detach it first")]
     AttachedDifferently(String),
     #[error("the volume is not attached to node {0:?} for this kind of access; call ControllerPublishVolume first")]

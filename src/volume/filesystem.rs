@@ -2,6 +2,7 @@
 
 use super::{Error, Result, Volume};
 use crate::block::ext4::{self, Superblock};
+use crate::block::mkfs::Target;
 use crate::block::{self, Filesystem, LoopDevice, MkfsOptions, Mount, MountOptions, mkfs};
 use crate::failpoint;
 use crate::os::together;
@@ -22,7 +23,7 @@ impl Volume<'_> {
             if device.is_mounted()? {
                 return Err(Error::NotBlank(self.record.id));
             }
-            self.format(filesystem)?;
+            self.format(filesystem, Some(device))?;
             device.drop_cache()?;
             // Nobody can reach the mount before this returns, so it need not wait for the record.
             let record = || self.update(|record| record.content = Content::Filesystem(filesystem));
@@ -55,7 +56,11 @@ impl Volume<'_> {
                 return Ok(device);
             }
         }
-        drop(self.mount(filesystem, &self.device(false)?, &read_only)?);
+        if let Some(other) = self.record.holders.iter().find(|holder| holder.node != self.node.id()) {
+            return Err(Error::AttachedTo(other.node.clone()));
+        }
+        let writable = self.device(false)?;
+        drop((self.mount(filesystem, &writable, &read_only)?, writable));
         self.device(true)
     }
 
@@ -64,19 +69,28 @@ impl Volume<'_> {
     }
 
     /// Leaves a durable filesystem, and a record that still says that mkfs may be repeated.
-    fn format(&mut self, filesystem: Filesystem) -> Result<()> {
-        let (size, layout) = (self.record.size, self.record.layout.clone());
+    fn format(&mut self, filesystem: Filesystem, device: Option<&LoopDevice>) -> Result<()> {
+        let (size, layout, is_shared) = (self.record.size, self.record.layout.clone(), self.pool.is_shared());
         let mkfs_options = MkfsOptions::parse(filesystem, &layout.mkfs_options)?;
         let image = self.pool.image(&self.record, Lock::None)?;
+        let is_zeroed = self.record.content == Content::Blank;
         match self.record.content {
             Content::Blank if image.looks_blank(size)? => self.update(|record| record.content = Content::Formatting)?,
+            Content::Formatting if is_shared => {}
             Content::Formatting => {
                 image.erase(size, layout.provisioning)?;
                 self.pool.replenish(&self.record, &image);
             }
             _ => return Err(Error::NotBlank(self.record.id)),
         }
-        mkfs::format(filesystem, &image, layout.sector_size, &mkfs_options)?;
+        let format = |target: Target| mkfs::format(filesystem, target, layout.sector_size, &mkfs_options);
+        let through = |device: &LoopDevice| format(Target::Device { device, is_zeroed });
+        // mkfs would open the image for itself, and go on writing after this node had been fenced.
+        match device {
+            _ if !is_shared => format(Target::Image(&image)),
+            Some(device) => through(device),
+            None => self.node.devices.supply.map_briefly(&image, layout.sector_size, through),
+        }?;
         failpoint::reached("mkfs.finished");
         Ok(image.flush()?)
     }
@@ -87,7 +101,7 @@ impl Volume<'_> {
         let layout = self.record.layout.clone();
         let is_due = !layout.mkfs_options.is_empty() && self.is_unformatted() && self.record.holders.is_empty();
         let Some(filesystem) = layout.filesystem.filter(|_| is_due) else { return Ok(()) };
-        match self.format(filesystem) {
+        match self.format(filesystem, None) {
             Err(Error::Block(block::Error::ToolFailed { output, status, .. })) if status.code().is_some() => {
                 self.pool.delete(self.record.id)?;
                 let problem = format!("is refused by mkfs.{filesystem}: {output}");

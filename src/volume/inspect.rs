@@ -19,6 +19,8 @@ pub struct Summary {
     /// Zero if the record cannot be read.
     pub size: u64,
     pub holders: Vec<String>,
+    /// The nodes that it was detached from, and that are not yet known to have stopped.
+    pub departed: Vec<String>,
     pub source: Option<ImageId>,
     pub taken_at: Option<SystemTime>,
     pub group: Option<Group>,
@@ -26,18 +28,34 @@ pub struct Summary {
 
 impl From<Record> for Summary {
     fn from(Record { id, size, holders, source, taken_at, group, .. }: Record) -> Self {
-        Self { id, size, holders: holders.into_iter().map(|holder| holder.node).collect(), source, taken_at, group }
+        let nodes = |has_left| {
+            holders
+                .iter()
+                .filter(|holder| holder.departure.is_some() == has_left)
+                .map(|holder| holder.node.clone())
+                .collect()
+        };
+        Self { id, size, holders: nodes(false), departed: nodes(true), source, taken_at, group }
     }
 }
 
 #[derive(Clone, Debug)]
 pub struct PoolReport {
     pub name: String,
+    pub is_shared: bool,
     /// `None` until the pool has been reached.
     pub id: Option<PoolId>,
     pub room: Option<Room>,
     /// Why the pool is out of reach, if it was looked at and is.
     pub problem: Option<String>,
+}
+
+/// What someone wants of a volume, or of a copy of it.
+#[derive(Clone, Debug, Default)]
+pub struct Needs {
+    pub accesses: Vec<Access>,
+    pub shared_pool: bool,
+    pub sector_size: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -54,7 +72,9 @@ impl Node {
     pub async fn pools(self: &Arc<Self>, measure: Option<&str>) -> Vec<PoolReport> {
         let reports = self.slots.iter().map(|slot| async move {
             let name = slot.settings.name.clone();
-            let room = if measure == Some(&name) {
+            let room = if let Err(trouble) = slot.check_watched() {
+                Err(trouble)
+            } else if measure == Some(&name) {
                 self.look_at(slot, |node, slot| Ok(Some(slot.reach(node)?.room()?))).await
             } else if measure.is_none() && slot.id().is_none() {
                 self.look_at(slot, |node, slot| slot.reach(node).map(|_| None)).await
@@ -62,7 +82,7 @@ impl Node {
                 Ok(None)
             };
             let problem = room.as_ref().err().map(ToString::to_string);
-            PoolReport { name, id: slot.id(), room: room.unwrap_or_default(), problem }
+            PoolReport { name, is_shared: slot.is_shared(), id: slot.id(), room: room.unwrap_or_default(), problem }
         });
         join_all(reports).await
     }
@@ -82,6 +102,7 @@ impl Node {
         most: usize,
     ) -> Result<Vec<Summary>> {
         self.in_pool(pool, move |node, pool| {
+            pool.catch_up()?;
             let mut found = Vec::new();
             while let ids @ [.., last] = &pool.ids(kind, after, most - found.len())[..] {
                 found.extend(
@@ -103,26 +124,30 @@ impl Node {
             Err(_) => {
                 let is_attached = self.devices.is_mapped(id) || self.attached.lock().contains(&id);
                 let holders = is_attached.then(|| self.id().into()).into_iter().collect();
-                Some(Summary { id, size: 0, holders, source: None, taken_at: None, group: None })
+                Some(Summary { id, size: 0, holders, departed: Vec::new(), source: None, taken_at: None, group: None })
             }
         }
     }
 
-    /// Why the volume cannot be used in each of these ways, with these parameters, if it cannot.
+    /// Why the volume does not meet these needs, with these parameters, if it cannot.
     pub async fn objection(
         self: &Arc<Self>,
         id: ImageId,
-        accesses: Vec<Access>,
+        Needs { accesses, shared_pool, sector_size }: Needs,
         parameters: Option<Parameters>,
     ) -> Result<Option<String>> {
-        self.in_pool(id.pool, move |node, pool| {
+        let in_pool = self.slot_of(id.pool).await?.settings.name.clone();
+        self.in_pool(id.pool, move |_, pool| {
             let record = pool.record(id)?.ok_or(Error::NotFound(id))?;
-            let in_pool = node.pool_with(id.kind, id.key).map_or("", |(_, name)| name);
             let difference = parameters.and_then(|parameters| {
                 let elsewhere = (parameters.pool != in_pool).then(|| format!("the pool {in_pool:?}"));
                 elsewhere.or_else(|| parameters.difference_from(&record.layout))
             });
+            let other_sectors = sector_size.is_some_and(|size| size != record.layout.sector_size);
+            let difference =
+                difference.or(other_sectors.then(|| format!("a sector size of {}", record.layout.sector_size)));
             let refusal = accesses.iter().find_map(|access| access.resolve(&record).err());
+            let refusal = refusal.or((shared_pool && !pool.is_shared()).then_some(Error::NotShared));
             Ok(refusal.map(|error| error.to_string()).or(difference.map(|found| format!("the volume has {found}"))))
         })
         .await

@@ -59,9 +59,9 @@ impl Node {
         let node = Arc::new(Self {
             slots: settings.pools.iter().cloned().map(Slot::new).map(Arc::new).collect(),
             throttle: Throttle::new(settings.transfer_limit),
+            devices: Devices::discover(&settings.node_id)?,
             settings,
             disks: Disks::default(),
-            devices: Devices::discover()?,
             attached: Mutex::default(),
             busy: Arc::default(),
             work: TaskTracker::new(),
@@ -72,16 +72,20 @@ impl Node {
             }
         }
         for slot in &node.slots {
-            use pool::Error::{NewerFormat, NotADirectory, Owned};
+            use pool::Error::{NewerFormat, NotADirectory, OtherKind, Owned};
             let opened = node.look_at(slot, |node, slot| Ok(slot.open(node)?)).await;
             match opened {
                 Ok(_) => {}
-                Err(error @ Error::Pool(Owned(_) | NewerFormat { .. } | NotADirectory(_))) => {
+                Err(error @ Error::Pool(Owned(_) | NewerFormat { .. } | NotADirectory(_) | OtherKind { .. })) => {
                     node.devices.close();
                     return Err(error);
                 }
                 Err(error) => tracing::error!(pool = slot.settings.name, %error, "pool out of reach"),
             }
+        }
+        for slot in node.slots.iter().filter(|slot| slot.is_shared()).cloned() {
+            let node = Arc::clone(&node);
+            std::thread::spawn(move || node.watch(&slot));
         }
         tokio::spawn(Arc::clone(&node).sweep());
         Ok(node)
@@ -102,8 +106,12 @@ impl Node {
     pub(super) fn adopt(&self, pool: &Pool, records: Vec<Record>) {
         let own = records.iter().filter(|record| record.holders.iter().any(|holder| holder.node == self.id()));
         self.attached.lock().extend(own.map(|record| record.id));
-        for record in records {
-            if let Err(error) = (Volume { node: self, pool, record }).thaw_if_recorded() {
+        for id in records.iter().filter(|record| record.frozen).map(|record| record.id) {
+            let thaw = || {
+                let _shared_turn = pool.take_turn(id)?;
+                pool.record(id)?.map_or(Ok(()), |record| Volume { node: self, pool, record }.thaw_if_recorded())
+            };
+            if let Err(error) = thaw() {
                 tracing::error!(%error, "a volume may still be frozen");
             }
         }
@@ -111,8 +119,12 @@ impl Node {
 
     /// A second pool, for work that is already running on one.
     pub(super) fn pool(&self, pool: PoolId) -> Result<Arc<Pool>> {
+        self.known_slot(pool)?.reach(self)
+    }
+
+    fn known_slot(&self, pool: PoolId) -> Result<Arc<Slot>> {
         let slot = self.slots.iter().find(|slot| slot.id() == Some(pool));
-        slot.ok_or_else(|| Error::PoolAbsent { pool, node: self.id().into() })?.reach(self)
+        slot.cloned().ok_or_else(|| Error::PoolAbsent { pool, node: self.id().into() })
     }
 
     /// Fails if a call is working on an image of this name.
@@ -162,6 +174,7 @@ impl Node {
         work: impl FnOnce(&Self, Result<Arc<Pool>>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let slot = self.slot_of(pool).await?;
+        slot.check_answering()?;
         let permit = Arc::clone(&slot.turns).acquire_owned().await;
         self.run(move |node| {
             let _permit = permit;
@@ -189,7 +202,7 @@ impl Node {
     ) -> Result<T> {
         let turn = self.take_turn(id)?;
         self.in_pool(id.pool, move |node, pool| {
-            let _turn = turn;
+            let (_turn, _shared_turn) = (turn, pool.take_turn(id)?);
             work(node, pool)
         })
         .await
@@ -229,13 +242,11 @@ impl Node {
     }
 
     pub(super) async fn slot_of(self: &Arc<Self>, pool: PoolId) -> Result<Arc<Slot>> {
-        let known = || self.slots.iter().find(|slot| slot.id() == Some(pool)).cloned();
-        if let Some(slot) = known() {
+        if let Ok(slot) = self.known_slot(pool) {
             return Ok(slot);
         }
         let unseen = self.slots.iter().filter(|slot| slot.id().is_none());
         let attempts = join_all(unseen.map(|slot| self.look_at(slot, |node, slot| slot.reach(node)))).await;
-        let absent = Error::PoolAbsent { pool, node: self.id().into() };
-        known().ok_or_else(|| attempts.into_iter().find_map(Result::err).unwrap_or(absent))
+        self.known_slot(pool).map_err(|absent| attempts.into_iter().find_map(Result::err).unwrap_or(absent))
     }
 }

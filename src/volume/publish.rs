@@ -47,10 +47,13 @@ impl Node {
 
 impl Volume<'_> {
     fn publish(&self, staging: &Path, target: &Path, capability: Capability) -> Result<()> {
-        let Capability { access, mode, mut options } = capability;
+        let Capability { access, mode, mut options, .. } = capability;
         let (id, devices) = (self.record.id, &self.node.devices);
         let not_staged = || Error::NotStaged(staging.into());
         access.resolve(&self.record)?;
+        if self.pool.is_shared() {
+            self.attachment(access)?;
+        }
 
         let device = self.mapped_device()?.ok_or_else(not_staged)?;
         let source = if access == Access::Raw { Source::Device } else { Source::Filesystem }(device.number());
@@ -81,7 +84,12 @@ impl Volume<'_> {
     }
 
     fn stack_view(&self, device: &LoopDevice) -> Result<LoopDevice> {
-        let mapping = Mapping { sector_size: self.record.layout.sector_size, read_only: true, discard: true };
+        let mapping = Mapping {
+            sector_size: self.record.layout.sector_size,
+            read_only: true,
+            discard: true,
+            owner: device.number().owner(),
+        };
         let view = self.node.devices.map(self.record.id, device.file(), mapping)?;
         failpoint::reached("view.mapped");
         Ok(view)

@@ -54,6 +54,7 @@ pub enum Mode {
 pub struct Capability {
     pub access: Access,
     pub mode: Mode,
+    pub multi_node: bool,
     pub options: MountOptions,
 }
 
@@ -99,6 +100,8 @@ pub struct VolumeSpec {
     pub source: Option<ImageId>,
     /// The copy is only ever to be read.
     pub is_read_only: bool,
+    /// Its access modes make no sense on one node's disk.
+    pub needs_shared_pool: bool,
 }
 
 impl VolumeSpec {

@@ -67,7 +67,7 @@ impl Node {
         spec: &VolumeSpec,
         source: ImageId,
     ) -> Result<Draft<'a>> {
-        let _turn = self.take_turn(source)?;
+        let (_turn, _shared_turn) = (self.take_turn(source)?, pool.take_turn(source)?);
         let record = pool.record(source)?.ok_or(Error::NotFound(source))?;
         let copy = spec.copy_of(id, &record)?;
         let mut cuts = [Cut::prepare(Volume { node: self, pool, record }, copy)?];

@@ -1,6 +1,7 @@
 //! A configured pool, which may be out of reach at any moment and come back at any other.
 
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
@@ -14,6 +15,9 @@ const CALLS_AT_ONCE: usize = 64;
 /// In each direction. It bounds memory, and leaves most of the pool's threads to other calls.
 const STREAMS_AT_ONCE: usize = 8;
 
+/// A file server that has owed an answer for this long is not given more calls to sit on.
+const HUNG_AFTER: Duration = Duration::from_secs(5);
+
 pub(super) struct Slot {
     pub settings: pool::Settings,
     pub turns: Arc<Semaphore>,
@@ -26,6 +30,14 @@ pub(super) struct Slot {
     /// Never held across I/O.
     open: Mutex<Option<Arc<Pool>>>,
     opening: Mutex<()>,
+    watched: Mutex<Watched>,
+}
+
+/// What the watcher of a shared pool has found.
+#[derive(Default)]
+struct Watched {
+    waiting_since: Option<Instant>,
+    problem: Option<String>,
 }
 
 impl Slot {
@@ -41,11 +53,40 @@ impl Slot {
             id: OnceLock::new(),
             open: Mutex::default(),
             opening: Mutex::default(),
+            watched: Mutex::default(),
         }
     }
 
     pub fn id(&self) -> Option<PoolId> {
         self.id.get().copied()
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.settings.sharing.is_some()
+    }
+
+    /// Runs the watcher's `look`, and keeps how it goes for the two checks below.
+    pub fn heed<T>(&self, look: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.watched.lock().waiting_since = Some(Instant::now());
+        let outcome = look();
+        let problem = outcome.as_ref().err().map(|error| match error {
+            Error::PoolUnavailable { cause, .. } => cause.clone(),
+            other => other.to_string(),
+        });
+        *self.watched.lock() = Watched { waiting_since: None, problem };
+        outcome
+    }
+
+    /// This does no I/O.
+    pub fn check_answering(&self) -> Result<()> {
+        let is_hung = self.watched.lock().waiting_since.is_some_and(|since| since.elapsed() > HUNG_AFTER);
+        if is_hung { Err(self.unavailable("its file server is not answering")) } else { Ok(()) }
+    }
+
+    /// Also fails if the last look did.
+    pub fn check_watched(&self) -> Result<()> {
+        self.check_answering()?;
+        self.watched.lock().problem.as_ref().map_or(Ok(()), |problem| Err(self.unavailable(problem)))
     }
 
     /// The pool as it was last seen, without touching its disk.
@@ -70,9 +111,16 @@ impl Slot {
         // Letting go of a dead filesystem is what allows it to be unmounted and mounted again.
         let stale = self.open.lock().take();
         drop(stale);
+        // No lock keeps one process from joining a shared pool twice.
+        if self.is_shared()
+            && let Ok(id @ Some(_)) = pool::id_at(&self.settings.path)
+            && node.slots.iter().any(|other| other.id() == id && other.settings.name != self.settings.name)
+        {
+            return Err(pool::Error::Owned(self.settings.path.clone()));
+        }
         let (pool, attached) = Pool::open(&self.settings, self.id(), &node.disks)?;
         let (name, abilities) = (&self.settings.name, pool.abilities());
-        tracing::info!(pool = name, id = %pool.id(), path = ?self.settings.path, reflink = abilities.reflinks, "pool opened");
+        tracing::info!(pool = name, id = %pool.id(), path = ?self.settings.path, reflink = abilities.reflinks, fences = self.is_shared().then(|| pool.fences()), "pool opened");
         if !abilities.reserves {
             tracing::warn!(pool = name, "this filesystem cannot reserve space; only accounting protects thick volumes");
         }

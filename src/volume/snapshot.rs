@@ -89,7 +89,9 @@ impl Node {
         self.in_pool(first.pool, move |node, _| {
             let _turns = turns;
             let pools = specs.iter().map(|spec| node.pool(spec.source.pool)).collect::<Result<Vec<_>>>()?;
-            let mut cuts = Vec::new();
+            let shared_turns =
+                specs.iter().zip(&pools).flat_map(|(spec, pool)| [spec.id(), spec.source].map(|id| pool.take_turn(id)));
+            let (_shared_turns, mut cuts) = (shared_turns.collect::<Result<Vec<_>, _>>()?, Vec::new());
             for (spec, pool) in specs.into_iter().zip(&pools) {
                 if spec.existing(pool)?.is_some() {
                     return Err(Error::Busy(spec.id().to_string()));

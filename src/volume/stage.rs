@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::devices::shows;
-use super::{Access, Capability, Error, Mode, Node, Result, Volume};
+use super::{Access, Attachment, Capability, Error, Manner, Mode, Node, Result, Volume};
 use crate::block::mount::{Source, unmount};
 use crate::block::{self, Mount};
 use crate::failpoint;
@@ -22,7 +22,8 @@ impl Node {
         self.change(id, move |volume| {
             let attaches = volume.node.settings.attach_on_stage;
             if attaches {
-                volume.attach(capability.access, false)?;
+                let Capability { access, multi_node, mode, .. } = capability;
+                volume.attach(Attachment { access, multi_node, read_only: multi_node && mode == Mode::Readers })?;
             }
             let staged = volume.stage(&staging, capability);
             // No unstage follows a final error. A volume that is mounted refuses this, and stays.
@@ -41,11 +42,11 @@ impl Node {
         if !self.settings.attach_on_stage {
             return Ok(());
         }
-        match self.detach_in_turn(turn, id, Some(self.id().into())).await {
+        match self.detach_in_turn(turn, id, Some(self.id().into()), Manner::Orderly).await {
             // Removing a mount point frees the copies of its mount in other namespaces. Kubelet would
             // do that, but only after this call has succeeded.
             Err(Error::Block(block::Error::DeviceInUse { .. })) if fs::remove_dir(&staging).is_ok() => {
-                self.detach(id, Some(self.id().into())).await
+                self.detach(id, Some(self.id().into()), Manner::Orderly).await
             }
             detached => detached,
         }
@@ -83,8 +84,11 @@ impl Node {
 
 impl Volume<'_> {
     fn stage(&mut self, staging: &Path, capability: Capability) -> Result<()> {
-        let Capability { access, mode, mut options } = capability;
+        let Capability { access, mode, multi_node, mut options } = capability;
         let (id, holder) = (self.record.id, self.attachment(access)?);
+        if multi_node && mode != Mode::Readers && !holder.multi_node {
+            return Err(Error::NotAttached(holder.node));
+        }
         let filesystem = access.resolve(&self.record)?;
         if holder.read_only || mode == Mode::Readers {
             options.force_read_only();
@@ -138,6 +142,11 @@ impl Volume<'_> {
         let made = match access {
             Access::Raw if existed && !path.is_dir() => Ok(()),
             Access::Raw => path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| File::create(path).map(drop)),
+            // An eviction leaves an empty file.
+            Access::Mount(_) if self.pool.is_shared() && path.is_file() => {
+                remove_mount_point(path)?;
+                fs::create_dir(path)
+            }
             Access::Mount(_) => fs::create_dir_all(path),
         };
         made.map_err(|cause| Error::BadMountPoint { path: path.into(), cause })?;

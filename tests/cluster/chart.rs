@@ -39,6 +39,22 @@ fn only_the_pool_on_the_root_disk_may_lack_a_mount_and_it_reserves_a_fifth() {
 }
 
 #[test]
+fn a_shared_pool_is_a_host_path_or_an_export_that_is_not_soft() {
+    let nas = ["pools.nas.nfs.server=fd00::1", "pools.nas.nfs.export=/volumes"];
+    let more = ["pools.nas.nfs.options={vers=4.1,nconnect=4}", "pools.ceph.path=/mnt/ceph", "pools.ceph.shared=true"];
+    let rendered = render(&[&nas[..], &more].concat()).unwrap();
+    for expected in [
+        r#"BOWLINE_SHARED_POOL, value: "ceph=/pools/ceph,nas=/nfs/nas""#,
+        r#"BOWLINE_NFS, value: "nas=[fd00::1]:/volumes?vers=4.1&nconnect=4""#,
+        r#"BOWLINE_REQUIRE_MOUNT, value: "ceph""#,
+        "mountPath: /nfs, mountPropagation: Bidirectional",
+    ] {
+        assert!(rendered.contains(expected), "{expected}");
+    }
+    assert!(render(&[&nas[..], &["pools.nas.nfs.options={soft}"]].concat()).unwrap_err().contains("options"));
+}
+
+#[test]
 fn the_kubelet_folder_is_the_same_inside_and_out() {
     let rendered = render(&["node.kubeletDir=/var/lib/k0s/kubelet/"]).unwrap();
     assert!(!rendered.contains("/var/lib/kubelet"));

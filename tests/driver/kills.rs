@@ -4,7 +4,7 @@ use std::fs;
 
 use crate::rig::client::Outcome;
 use crate::rig::volume::Level::{self, *};
-use crate::rig::{Claim, GIB, MIB, Rig, Volume, assert_clean, eventually};
+use crate::rig::{Claim, GIB, MIB, Rig, Sandbox, Volume, assert_clean, eventually};
 
 /// One try: a volume, and the names for copies of it.
 struct Case {
@@ -137,7 +137,10 @@ fn check_and_clean_up(rig: &Rig, case: &Case, operation: &Operation, reversed: b
 }
 
 fn killed_anywhere(kind: &str, pool: &str) {
-    let mut rig = Rig::on_disk(pool, 2 * GIB, &[]);
+    killed_anywhere_in(Rig::on_disk(pool, 2 * GIB, &[]), kind);
+}
+
+fn killed_anywhere_in(mut rig: Rig, kind: &str) {
     let (room, mut kills) = (rig.room(&[]), 0);
     for operation in operations() {
         for (step, reverses) in (0..).flat_map(|step| [(step, false), (step, true)]) {
@@ -182,6 +185,12 @@ fn a_btrfs_volume_on_an_xfs_pool_survives() {
 #[test]
 fn a_raw_volume_on_an_xfs_pool_survives() {
     killed_anywhere("raw", "xfs");
+}
+
+#[test]
+fn a_volume_in_a_shared_pool_survives() {
+    let sandbox = Sandbox::new();
+    killed_anywhere_in(Rig::serving_as("--shared-pool", sandbox.disk("pool", "xfs", 2 * GIB), sandbox, &[]), "ext4");
 }
 
 /// strace kills the program as it makes its Nth write, which a fail point in the driver cannot reach.

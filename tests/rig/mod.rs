@@ -2,10 +2,14 @@
 #![allow(dead_code, reason = "each test program uses a part of the rig")]
 
 pub mod client;
+pub mod gluster;
+pub mod guest;
 pub mod kubernetes;
+pub mod nfs;
 pub mod sandbox;
 pub mod sanity;
 pub mod server;
+pub mod share;
 pub mod snapshot;
 pub mod split;
 pub mod volume;
@@ -54,7 +58,12 @@ impl Rig {
     }
 
     pub fn serving(pool: PathBuf, sandbox: Sandbox, flags: &[&str]) -> Self {
-        let default = format!("--pool=default={}", pool.display());
+        Self::serving_as("--pool", pool, sandbox, flags)
+    }
+
+    /// `kind` is the flag that names the pool.
+    pub fn serving_as(kind: &str, pool: PathBuf, sandbox: Sandbox, flags: &[&str]) -> Self {
+        let default = format!("{kind}=default={}", pool.display());
         let server = Server::start(&sandbox, "server", &[&["serve", "--node-id", NODE, &default], flags].concat());
         Self { server, pool, sandbox }
     }
@@ -64,7 +73,7 @@ impl Rig {
     }
 
     pub fn file(&self, volume: &Volume, extension: &str) -> PathBuf {
-        self.pool.join(format!("images/{}.{extension}", volume.id))
+        file_in(&self.pool, &volume.id, extension)
     }
 
     pub fn image(&self, volume: &Volume) -> PathBuf {
@@ -103,6 +112,11 @@ impl Deref for Rig {
     fn deref(&self) -> &Csi {
         &self.server.csi
     }
+}
+
+pub fn file_in(pool: &Path, id: &str, extension: &str) -> PathBuf {
+    let folder = if pool.join("books").exists() { format!("images/{id}.d") } else { "images".into() };
+    pool.join(folder).join(format!("{id}.{extension}"))
 }
 
 /// Asserts that a call failed with this code, and a message that contains `words`.
@@ -180,7 +194,7 @@ pub fn can_grow_ext4_online() -> bool {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
     let effective = status.lines().find_map(|line| line.strip_prefix("CapEff:")).unwrap();
     let can = u64::from_str_radix(effective.trim(), 16).unwrap() >> 24 & 1 == 1;
-    assert!(can || std::env::var_os("BOWLINE_EXPECT_ONLINE_EXT4").is_none());
+    assert!(can || !guest::is_inside());
     can
 }
 

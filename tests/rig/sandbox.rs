@@ -21,6 +21,13 @@ impl Sandbox {
         Self(tempfile::Builder::new().prefix("bowline-").tempdir_in("/var/tmp").unwrap())
     }
 
+    /// With a loopback of its own too, a test can use fixed ports.
+    pub fn with_network() -> Self {
+        unshare(CloneFlags::CLONE_NEWNET).unwrap();
+        sh!("ip", "link", "set", "lo", "up");
+        Self::new()
+    }
+
     pub fn root(&self) -> &Path {
         self.0.path()
     }
@@ -38,6 +45,14 @@ impl Sandbox {
             other => sh!(format!("mkfs.{other}"), "-q", backing),
         };
         self.mount_disk(name)
+    }
+
+    /// An ext4 on which direct I/O has to come in whole 4 KiB sectors.
+    pub fn disk_of_large_sectors(&self, name: &str) -> PathBuf {
+        let (disk, point) = (self.path(&format!("{name}.disk")), self.path(name));
+        sh!("mkfs.ext4", "-q", "-b4096", disk, "1G");
+        sh!("mount", "--mkdir", sh!("losetup", "--find", "--show", "--sector-size=4096", disk), point);
+        point
     }
 
     pub fn mount_disk(&self, name: &str) -> PathBuf {
@@ -97,6 +112,11 @@ impl Sandbox {
     pub fn assert_no_volumes(&self) {
         assert_eq!(self.volume_mounts(), Vec::<PathBuf>::new(), "mounts are left");
         assert_eq!(self.volume_devices(), Vec::<PathBuf>::new(), "loop devices are left");
+    }
+
+    /// What a node has mounted.
+    pub fn mounts_of(&self, node: &str) -> Vec<PathBuf> {
+        self.mounts().into_iter().filter(|point| point.starts_with(self.path("kubelet").join(node))).collect()
     }
 
     /// Removes every volume's mounts and devices without the driver.

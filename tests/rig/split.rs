@@ -11,6 +11,7 @@ pub struct Split {
     pub controller: Server,
     pub nodes: [Server; 2],
     pub addresses: [String; 2],
+    pub gluster: Option<super::gluster::Gluster>,
     pub sandbox: Sandbox,
 }
 
@@ -21,30 +22,31 @@ impl Split {
     }
 
     pub fn on_disks(disks: [(&str, u64); 2], node_flags: &[&str]) -> Self {
-        let sandbox = Sandbox::new();
+        let sandbox = Sandbox::with_network();
         NODES.iter().zip(disks).for_each(|(node, (filesystem, size))| drop(sandbox.disk(node, filesystem, size)));
         Self::start(sandbox, node_flags)
     }
 
-    /// Each node's pool is the folder of its name.
+    /// Each node's pool is the folder of its name. The sandbox must have a network.
     pub fn start(sandbox: Sandbox, node_flags: &[&str]) -> Self {
-        // With a loopback of its own, a test can use fixed ports.
-        nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNET).unwrap();
-        crate::sh!("ip", "link", "set", "lo", "up");
+        Self::start_with(sandbox, "--pool", [node_flags; 2])
+    }
+
+    pub fn start_with(sandbox: Sandbox, pool_flag: &str, node_flags: [&[&str]; 2]) -> Self {
         run(bowline().arg("certs").arg(sandbox.path("tls")));
         let addresses = ["127.0.0.1:7001", "127.0.0.1:7002"].map(String::from);
         let nodes = [0, 1].map(|index| {
             let (node, address) = (NODES[index], &addresses[index]);
-            let pool = format!("--pool=default={}", sandbox.path(node).display());
+            let pool = format!("{pool_flag}=default={}", sandbox.path(node).display());
             let tls = format!("--tls-dir={}", sandbox.path("tls/node").display());
             Server::start(
                 &sandbox,
                 node,
-                &[&["node", "--node-id", node, &pool, "--listen", address, &tls], node_flags].concat(),
+                &[&["node", "--node-id", node, &pool, "--listen", address, &tls], node_flags[index]].concat(),
             )
         });
         let controller = Self::controller(&sandbox, "controller", &addresses, &sandbox.path("tls/controller"));
-        Self { controller, nodes, addresses, sandbox }
+        Self { controller, nodes, addresses, gluster: None, sandbox }
     }
 
     pub fn controller(sandbox: &Sandbox, name: &str, peers: &[String], tls: &Path) -> Server {
@@ -62,7 +64,19 @@ impl Split {
     }
 
     pub fn image(&self, volume: &Volume) -> std::path::PathBuf {
-        self.sandbox.path(&volume.node_id).join(format!("images/{}.img", volume.id))
+        super::file_in(&self.sandbox.path(&volume.node_id), &volume.id, "img")
+    }
+
+    /// The same volume, as the Nth node's kubelet would use it.
+    pub fn on(&self, index: usize, volume: &Volume) -> Volume {
+        volume.moved_to(NODES[index], &self.nodes[index].csi)
+    }
+
+    /// Runs a command against the controller. Gives what it printed, as an error if it failed.
+    pub fn command(&self, words: &[&str]) -> Result<String, String> {
+        let output = bowline().args(words).env("BOWLINE_ENDPOINT", &self.controller.socket).output().unwrap();
+        let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+        if output.status.success() { Ok(text) } else { Err(text) }
     }
 
     /// How many images each node has.

@@ -49,6 +49,8 @@ pub struct Claim {
     kind: String,
     mode: Mode,
     kubelet: PathBuf,
+    /// The node to use the volume on, if its topology names none.
+    user: String,
 }
 
 impl Claim {
@@ -56,11 +58,23 @@ impl Claim {
         let request =
             CreateVolumeRequest { name: name.into(), capacity_range: range(300 * MIB, 0), ..Default::default() };
         let (kind, mode) = (String::new(), Mode::SingleNodeMultiWriter);
-        Self { csi: csi.clone(), request, nodes: Default::default(), kind, mode, kubelet: sandbox.path("kubelet") }
+        Self {
+            csi: csi.clone(),
+            request,
+            nodes: Default::default(),
+            kind,
+            mode,
+            kubelet: sandbox.path("kubelet"),
+            user: NODE.into(),
+        }
     }
 
     pub fn kind(self, kind: &str) -> Self {
         Self { kind: kind.into(), ..self }
+    }
+
+    pub fn used_on(self, node: &str) -> Self {
+        Self { user: node.into(), ..self }
     }
 
     pub fn mode(self, mode: Mode) -> Self {
@@ -97,10 +111,11 @@ impl Claim {
         request.volume_capabilities.push(capability(&self.kind, self.mode, &[]));
         let made = call!(self.csi, controller.create_volume(request))?.volume.unwrap();
         assert_eq!(made.content_source, self.request.volume_content_source);
-        let (folder, node) = (self.kubelet.join(&made.volume_id), made.accessible_topology[0].segments.values().next());
+        let node = made.accessible_topology[0].segments.get("bowline.csi/node").unwrap_or(&self.user);
+        let folder = self.kubelet.join(node).join(&made.volume_id);
         Ok(Volume {
-            node_id: node.map_or(NODE, String::as_str).into(),
-            node: node.and_then(|node| self.nodes.get(node)).unwrap_or(&self.csi).clone(),
+            node_id: node.clone(),
+            node: self.nodes.get(node).unwrap_or(&self.csi).clone(),
             id: made.volume_id,
             size: made.capacity_bytes.cast_unsigned(),
             kind: self.kind.clone(),
@@ -149,6 +164,17 @@ impl Volume {
     /// The same volume, for a second pod.
     pub fn for_pod(&self, name: &str) -> Self {
         Self { target: self.target.with_file_name(name), ..self.clone() }
+    }
+
+    pub fn moved_to(&self, node: &str, csi: &Csi) -> Self {
+        let folder = self.staging.ancestors().nth(3).unwrap().join(node).join(&self.id);
+        Self {
+            node_id: node.into(),
+            node: csi.clone(),
+            staging: folder.join("staging"),
+            target: folder.join("target"),
+            ..self.clone()
+        }
     }
 
     pub fn used_as(&self, kind: &str) -> Self {

@@ -58,11 +58,11 @@ for purpose; do
     driver) rust; packages xfsprogs e2fsprogs btrfs-progs util-linux mount ;;
     lint) rust; packages shellcheck; conda_tools helm kubernetes-helm actionlint ;;
     tests)
-      packages attr busybox-static git iproute2 postgresql procps qemu-system-x86 strace xz-utils
+      packages attr bindfs busybox-static git glusterfs-server iproute2 nfs-kernel-server postgresql procps qemu-system-x86 strace xz-utils
       go_tools csi-sanity bin
       guest_kernel
       ;;
-    bench) packages iproute2 openssh-client openssh-server procps rsync ;;
+    bench) packages glusterfs-server iproute2 openssh-client openssh-server procps rsync sqlite3 ;;
     cluster)
       packages etcd-server containerd runc containernetworking-plugins iptables busybox-static buildah mmdebstrap
       conda_tools helm kubernetes-helm actionlint

@@ -2,22 +2,28 @@
 {{- range $setName, $set := set (deepCopy .Values.nodeSets) "" (dict "pools" .Values.pools) }}
 {{- $kubelet := $set.kubeletDir | default $.Values.node.kubeletDir | clean }}
 {{- $pools := dict }}
-{{- $places := list }}
-{{- $reserves := list }}
-{{- $mustBeMounted := list }}
+{{- $places := dict "POOL" list "SHARED_POOL" list "NFS" list "RESERVE" list "REQUIRE_MOUNT" list }}
 {{- range $name, $pool := $set.pools }}
   {{- if $pool }}
-    {{- $isOnRootDisk := eq (clean $pool.path) "/var/lib/bowline" }}
-    {{- $reserve := dig "reserve" (ternary "20%" "256Mi" $isOnRootDisk) $pool }}
-    {{- $_ := set $pools $name $pool.path }}
-    {{- $places = append $places (printf "%s=/pools/%s" $name $name) }}
-    {{- $reserves = append $reserves (printf "%s=%s" $name (include "bowline.size" $reserve)) }}
-    {{- if dig "mountPoint" (not $isOnRootDisk) $pool }}
-      {{- $mustBeMounted = append $mustBeMounted $name }}
+    {{- $isOnRootDisk := and (not $pool.nfs) (not $pool.shared) (eq (clean ($pool.path | default "/")) "/var/lib/bowline") }}
+    {{- $own := dict "RESERVE" (printf "%s=%s" $name (include "bowline.size" (dig "reserve" (ternary "20%" "256Mi" $isOnRootDisk) $pool))) }}
+    {{- with $pool.nfs }}
+      {{- $server := ternary (printf "[%s]" (trimAll "[]" .server)) .server (contains ":" .server) }}
+      {{- $_ := set $own "SHARED_POOL" (printf "%s=/nfs/%s" $name $name) }}
+      {{- $_ := set $own "NFS" (printf "%s=%s:%s?%s" $name $server .export (.options | default list | join "&" | replace "," "&")) }}
+    {{- else }}
+      {{- $_ := set $pools $name $pool.path }}
+      {{- $_ := set $own (ternary "SHARED_POOL" "POOL" ($pool.shared | default false)) (printf "%s=/pools/%s" $name $name) }}
+      {{- if dig "mountPoint" (not $isOnRootDisk) $pool }}
+        {{- $_ := set $own "REQUIRE_MOUNT" $name }}
+      {{- end }}
+    {{- end }}
+    {{- range $setting, $value := $own }}
+      {{- $_ := set $places $setting (append (get $places $setting) $value) }}
     {{- end }}
   {{- end }}
 {{- end }}
-{{- if $pools }}
+{{- if $places.RESERVE }}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -39,7 +45,7 @@ spec:
         kubectl.kubernetes.io/default-container: bowline
     spec:
       automountServiceAccountToken: false
-      # So that a refused detach can name the process that is in the way.
+      # So that a refused detach can name the process that is in the way, and exports be mounted in the host's network.
       hostPID: true
       {{- include "bowline.scheduling" (list $ $.Values.node) | nindent 6 }}
       {{- if $.Values.nodeSets }}
@@ -61,11 +67,12 @@ spec:
             - {name: BOWLINE_NODE_ID, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             - {name: BOWLINE_LISTEN, value: "$(POD_IP):{{ $.Values.node.peerPort }}"}
-            - {name: BOWLINE_POOL, value: {{ join "," $places | quote }}}
-            - {name: BOWLINE_RESERVE, value: {{ join "," $reserves | quote }}}
-            {{- with $mustBeMounted }}
-            - {name: BOWLINE_REQUIRE_MOUNT, value: {{ join "," . | quote }}}
+            {{- range $setting, $values := $places }}
+            {{- with $values }}
+            - {name: BOWLINE_{{ $setting }}, value: {{ join "," . | quote }}}
             {{- end }}
+            {{- end }}
+            - {name: BOWLINE_HOST_PID, value: "1"}
             - {name: BOWLINE_MAX_VOLUMES, value: {{ $.Values.node.maxVolumes | quote }}}
             - {name: BOWLINE_OVERCOMMIT, value: {{ $.Values.node.overcommit | quote }}}
             - {name: BOWLINE_TRANSFER_LIMIT, value: {{ include "bowline.size" $.Values.node.transferLimit | quote }}}
@@ -85,6 +92,10 @@ spec:
             # Some runtimes give even a privileged container a read-only /sys, and devices are set up there.
             - {name: sys, mountPath: /sys}
             - {name: tls, mountPath: /tls, readOnly: true}
+            {{- if $places.NFS }}
+            # Exports are mounted below this, on the host, so they outlive the pod and a dead one cannot hold up its start.
+            - {name: nfs, mountPath: /nfs, mountPropagation: Bidirectional}
+            {{- end }}
             {{- range $name, $_ := $pools }}
             - {name: pool-{{ $name }}, mountPath: /pools/{{ $name }}, mountPropagation: HostToContainer}
             {{- end }}
@@ -112,6 +123,9 @@ spec:
         - {name: sys, hostPath: {path: /sys, type: Directory}}
         - name: tls
           secret: {secretName: {{ $.Values.tls.nodeSecret | quote }}, defaultMode: 256}
+        {{- if $places.NFS }}
+        - {name: nfs, hostPath: {path: /var/lib/bowline-nfs, type: DirectoryOrCreate}}
+        {{- end }}
         {{- range $name, $path := $pools }}
         - {name: pool-{{ $name }}, hostPath: {path: {{ $path | quote }}, type: DirectoryOrCreate}}
         {{- end }}

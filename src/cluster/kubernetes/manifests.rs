@@ -4,19 +4,20 @@ use serde_json::{Value, json};
 
 use super::is_object_name;
 use crate::DRIVER_NAME;
-use crate::cluster::{TOPOLOGY_KEY, topology_value};
+use crate::cluster::Reach;
 use crate::pool::{Content, Record};
 
 /// A PV that is kept for the claim that the volume was made for, and never deletes its data.
 /// It has the old PV's name, so the two cannot exist side by side.
-pub fn persistent_volume(record: &Record, node: &str, storage_class: &str, access_mode: &str) -> Value {
+pub fn persistent_volume(record: &Record, reach: &Reach, storage_class: &str, access_mode: &str) -> Value {
     let name = if is_object_name(&record.name) { record.name.clone() } else { record.id.to_string() };
     let filesystem = match record.content {
         Content::Filesystem(found) if record.layout.filesystem.is_some() => Some(found),
         Content::Blank | Content::Formatting => record.layout.filesystem,
         Content::Filesystem(_) | Content::Raw => None,
     };
-    let here = json!({"key": TOPOLOGY_KEY, "operator": "In", "values": [topology_value(node)]});
+    let (key, value) = reach.label();
+    let here = json!({"key": key, "operator": "In", "values": [value]});
     let mut spec = json!({
         "capacity": {"storage": record.size.to_string()},
         "accessModes": [if record.read_only { "ReadOnlyMany" } else { access_mode }],

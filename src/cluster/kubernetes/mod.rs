@@ -45,6 +45,14 @@ impl Kubernetes {
         Ok(bounded(self.nodes.get_metadata_opt(node)).await?.and_then(|node| node.metadata.uid))
     }
 
+    pub(super) async fn is_out_of_service(&self, node: &str) -> Result<bool> {
+        if !is_object_name(node) {
+            return Ok(false);
+        }
+        let taints = bounded(self.nodes.get_opt(node)).await?.and_then(|node| node.spec?.taints).unwrap_or_default();
+        Ok(taints.iter().any(|taint| taint.key == "node.kubernetes.io/out-of-service"))
+    }
+
     /// Whether Kubernetes has, or is making, an attachment of the volume to the node.
     pub(super) async fn wants_attached(&self, id: ImageId, node: &str) -> Result<bool> {
         let digest = ring::digest::digest(&ring::digest::SHA256, format!("{id}{DRIVER_NAME}{node}").as_bytes());

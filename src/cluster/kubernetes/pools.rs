@@ -20,6 +20,9 @@ pub enum PoolNote {
     Retired,
     #[serde(untagged, rename_all = "camelCase")]
     Seen { name: String, node: String, node_uid: String },
+    /// By its name. No node's deletion ends the wait for it.
+    #[serde(untagged)]
+    Shared { shared: String },
 }
 
 impl PoolNote {

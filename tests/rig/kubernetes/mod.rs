@@ -1,6 +1,6 @@
 //! A real Kubernetes cluster of two nodes, with Bowline installed by helm.
 
-mod hub;
+pub mod hub;
 mod machine;
 mod node;
 pub mod workload;
@@ -11,7 +11,7 @@ use std::process::Stdio;
 
 use serde_json::{Value, json};
 
-pub use self::hub::Hub;
+use self::hub::Hub;
 pub use self::node::Node;
 use super::{GIB, Sandbox, eventually, run};
 

@@ -4,6 +4,8 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use bowline_csi::block::{LoopNumber, Owner};
+use bowline_csi::pool::Key;
 use serde_json::json;
 
 use super::hub::{BRIDGE, HUB};
@@ -43,9 +45,15 @@ impl Node {
     }
 
     pub fn boot(&mut self) {
+        self.boot_with(|_| {});
+    }
+
+    /// `early` runs once the network is up.
+    pub fn boot_with(&mut self, early: impl FnOnce(&Self)) {
         let is_first_boot = !self.home.join("var/lib/containerd").exists();
         self.machine = Some(Machine::boot(&self.home, &self.shared));
         self.connect();
+        early(self);
         self.write_configuration();
         let machine = self.machine();
         machine.start("containerd", &["--config=/var/lib/containerd.toml"]);
@@ -148,6 +156,7 @@ impl Node {
         let pool = disk_of(&self.pool.metadata().unwrap());
         let mut found: Vec<PathBuf> =
             rows.iter().filter(|row| row.get(1) == Some(&&*pool)).map(|row| row[0].into()).collect();
+        found.extend(self.shared_devices());
         let mut next = 0;
         while let Some(lower) = found.get(next).map(|device| device.metadata()) {
             let identity = lower.map(|node| [disk_of(&node), node.ino().to_string()]).unwrap_or_default();
@@ -155,6 +164,17 @@ impl Node {
             next += 1;
         }
         found
+    }
+
+    /// Those over a shared pool have the node's mark, and a path that no other test's has.
+    fn shared_devices(&self) -> impl Iterator<Item = PathBuf> {
+        let is_own = |number: &LoopNumber| {
+            let backing =
+                fs::read_to_string(format!("/sys/block/{}/loop/backing_file", &number.to_string()["/dev/".len()..]));
+            number.owner() == Some(Owner::new(Key::of(&self.name).hash()))
+                && backing.is_ok_and(|path| !path.contains("/var/tmp/"))
+        };
+        LoopNumber::all().unwrap().into_iter().filter(is_own).map(LoopNumber::path)
     }
 
     /// Whatever volumes have left here: files, loop devices and mounts.

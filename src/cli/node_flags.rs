@@ -1,0 +1,176 @@
+//! The flags that describe a node and its pools.
+
+use std::path::PathBuf;
+
+use clap::Args;
+
+use super::{Outcome, ServerFlags};
+use crate::block::nfs::Export;
+use crate::choice::choose;
+use crate::cluster::LONGEST_SHARED_NAME;
+use crate::pool::{self, Reserve, Sharing};
+use crate::quantity::{Bytes, MIB};
+use crate::volume;
+
+const DEFAULT_RESERVE: Reserve = Reserve::Bytes(256 * MIB);
+
+#[derive(Args)]
+pub struct NodeFlags {
+    /// This node's name [default: the host name]
+    #[arg(long, env = "BOWLINE_NODE_ID")]
+    node_id: Option<String>,
+
+    /// A directory to keep volumes in; may be repeated [default, with no shared pool either: default=/var/lib/bowline]
+    #[arg(long = "pool", env = "BOWLINE_POOL", value_name = "NAME=DIR", value_parser = pool_flag)]
+    pools: Vec<Named<PathBuf>>,
+
+    /// A directory that other nodes have too, on NFS, CephFS or GlusterFS; may be repeated
+    #[arg(long = "shared-pool", env = "BOWLINE_SHARED_POOL", value_name = "NAME=DIR", value_parser = pool_flag)]
+    shared_pools: Vec<Named<PathBuf>>,
+
+    /// An export for the driver to mount at a shared pool's directory; may be repeated
+    #[arg(long, env = "BOWLINE_NFS", value_name = "NAME=SERVER:/PATH[?OPTION&…]", value_parser = nfs_flag)]
+    nfs: Vec<Named<Export>>,
+
+    /// Mount exports in this process's network and under its host name, so that they outlive the driver's container
+    #[arg(long, env = "BOWLINE_HOST_PID", value_name = "PID")]
+    host_pid: Option<u32>,
+
+    /// Space that volumes leave free, as bytes or a percentage, in one pool or all; may be repeated [default: 256Mi]
+    #[arg(long, env = "BOWLINE_RESERVE", value_name = "[NAME=]SIZE", value_delimiter = ',', value_parser = reserve_flag)]
+    reserve: Vec<(Option<String>, Reserve)>,
+
+    /// A pool whose directory must be the top of a mounted filesystem; may be repeated
+    #[arg(long, env = "BOWLINE_REQUIRE_MOUNT", value_name = "NAME", value_delimiter = ',', value_parser = pool_name)]
+    require_mount: Vec<String>,
+
+    /// How many times the space that thin volumes could really have may be promised to them
+    #[arg(long, env = "BOWLINE_OVERCOMMIT", default_value = "10", value_name = "RATIO", value_parser = ratio)]
+    overcommit: f64,
+
+    /// How many volumes may be attached to this node at once
+    #[arg(long, env = "BOWLINE_MAX_VOLUMES", default_value = "1024", value_name = "COUNT")]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..=7000))]
+    max_volumes: u16,
+
+    /// The most that this node sends to others in a second, such as 100Mi; 0 is no limit
+    #[arg(long, env = "BOWLINE_TRANSFER_LIMIT", default_value = "0", value_name = "SIZE")]
+    transfer_limit: Bytes,
+}
+
+/// What one use of a flag gives, by pool name.
+#[derive(Clone)]
+struct Named<T>(Vec<(String, T)>);
+
+fn entries<T: Clone>(flags: &[Named<T>]) -> impl Iterator<Item = (String, T)> {
+    flags.iter().flat_map(|flag| flag.0.clone())
+}
+
+impl NodeFlags {
+    pub fn settings(&self, server: &ServerFlags) -> Outcome<volume::Settings> {
+        let transfer_limit = Some(self.transfer_limit.0).filter(|limit| *limit > 0);
+        let (max_volumes, attach_on_stage) = (self.max_volumes.into(), !server.attach);
+        Ok(volume::Settings {
+            node_id: self.node_id()?,
+            pools: self.pool_settings()?,
+            max_volumes,
+            attach_on_stage,
+            transfer_limit,
+        })
+    }
+
+    pub fn node_id(&self) -> Outcome<String> {
+        let node_id = match &self.node_id {
+            Some(given) => given.trim().to_owned(),
+            None => nix::unistd::gethostname()?.to_string_lossy().into_owned(),
+        };
+        if !(1..=256).contains(&node_id.len()) || node_id.contains(char::is_control) {
+            return Err("--node-id must be 1 to 256 bytes of text".into());
+        }
+        Ok(node_id)
+    }
+
+    pub fn pool_settings(&self) -> Outcome<Vec<pool::Settings>> {
+        let (mut pools, node) = (Vec::<pool::Settings>::new(), self.node_id()?);
+        let sharing = |name: &str| {
+            let export =
+                entries(&self.nfs).find(|(pool, _)| pool == name).map(|(_, export)| export.for_host(self.host_pid));
+            Some(Sharing { node: node.clone(), export })
+        };
+        let mut places: Vec<_> = entries(&self.pools).map(|(name, path)| (None, name, path)).collect();
+        places.extend(entries(&self.shared_pools).map(|(name, path)| (sharing(&name), name, path)));
+        if places.is_empty() {
+            places.push((None, "default".into(), "/var/lib/bowline".into()));
+        }
+        for (sharing, name, path) in places {
+            if pools.iter().any(|pool| pool.name == name) {
+                return Err(format!("--pool names {name:?} twice, or --shared-pool does too").into());
+            }
+            if sharing.is_some() && (name.len() > LONGEST_SHARED_NAME || name.ends_with(['-', '_', '.'])) {
+                return Err(format!(
+                    "{name:?} becomes part of a label, so it must end in a letter or digit and have at most {LONGEST_SHARED_NAME}"
+                )
+                .into());
+            }
+            let reserve_for = |scope: Option<&String>| self.reserve.iter().rfind(|(pool, _)| pool.as_ref() == scope);
+            let reserve = reserve_for(Some(&name)).or(reserve_for(None)).map_or(DEFAULT_RESERVE, |found| found.1);
+            let require_mount = self.require_mount.contains(&name);
+            pools.push(pool::Settings { name, path, reserve, overcommit: self.overcommit, require_mount, sharing });
+        }
+        let known: Vec<_> = pools.iter().map(|pool| (pool.name.as_str(), ())).collect();
+        for name in self.reserve.iter().filter_map(|(name, _)| name.as_ref()).chain(&self.require_mount) {
+            choose("pool", name, &known)?;
+        }
+        let shared: Vec<_> =
+            pools.iter().filter(|pool| pool.sharing.is_some()).map(|pool| (pool.name.as_str(), ())).collect();
+        entries(&self.nfs).try_for_each(|(name, _)| choose("shared pool", &name, &shared))?;
+        Ok(pools)
+    }
+}
+
+fn pool_name(text: &str) -> Result<String, String> {
+    let name = text.trim().to_ascii_lowercase();
+    let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+    if is_plain && (1..=63).contains(&name.len()) {
+        return Ok(name);
+    }
+    Err(format!("{text:?} is no pool name: use up to 63 letters, digits, dots, dashes and underscores"))
+}
+
+/// A comma starts another pool only before `NAME=`, so that a directory's name may hold one.
+fn by_name(text: &str) -> Result<Vec<(String, String)>, String> {
+    let mut entries: Vec<(String, String)> = Vec::new();
+    for piece in text.split(',') {
+        match (piece.split_once('=').map(|(name, path)| (pool_name(name), path)), entries.last_mut()) {
+            (Some((Ok(name), path)), _) => entries.push((name, path.into())),
+            (_, Some((_, path))) => *path = format!("{path},{piece}"),
+            (Some((Err(problem), _)), None) => return Err(problem),
+            (None, None) => return Err(format!("write NAME=DIR, such as default={piece}")),
+        }
+    }
+    Ok(entries)
+}
+
+fn nfs_flag(text: &str) -> Result<Named<Export>, String> {
+    by_name(text)?.into_iter().map(|(name, export)| Ok((name, export.parse()?))).collect::<Result<_, _>>().map(Named)
+}
+
+fn pool_flag(text: &str) -> Result<Named<PathBuf>, String> {
+    let absolute = |(name, path): (String, String)| match std::path::absolute(path.trim()) {
+        Ok(path) if path.components().any(|part| part.as_os_str() == "~") => Err("write \"~\" out in full".into()),
+        Ok(path) => Ok((name, path)),
+        Err(_) => Err(format!("pool {name:?} needs a directory")),
+    };
+    by_name(text)?.into_iter().map(absolute).collect::<Result<_, _>>().map(Named)
+}
+
+fn reserve_flag(text: &str) -> Result<(Option<String>, Reserve), String> {
+    match text.split_once('=') {
+        Some((name, size)) => Ok((Some(pool_name(name)?), size.parse()?)),
+        None => Ok((None, text.parse()?)),
+    }
+}
+
+fn ratio(text: &str) -> Result<f64, &'static str> {
+    text.trim().parse().ok().filter(|ratio| (1.0..=1e6).contains(ratio)).ok_or("write a number from 1 to 1000000")
+}

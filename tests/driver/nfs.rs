@@ -1,0 +1,153 @@
+//! Shared pools on a real NFS server, where the lock is the fence. The test runs itself in the guest.
+
+use std::fs;
+use std::time::Instant;
+
+use nix::sys::signal::Signal;
+
+use crate::rig::nfs::{LEASE_SECONDS, Nfs, SERVER};
+use crate::rig::split::{NODES, Split};
+use crate::rig::writer::{Writer, blocks_in};
+use crate::rig::{Code, GIB, MIB, Rig, Sandbox, assert_clean, eventually, file_in, guest, refused};
+use crate::sh;
+
+#[test]
+fn the_lock_fences_a_node_that_is_cut_off() {
+    if !guest::is_inside() {
+        let report = guest::run("--nocapture nfs::");
+        return report.lines().filter(|line| line.contains("NFS 4.")).for_each(|line| println!("{line}"));
+    }
+    // They spend most of their time waiting for leases.
+    std::thread::scope(|scope| {
+        scope.spawn(|| assert!(survives_a_cut("4.2", true)));
+        scope.spawn(|| assert!(survives_a_cut("4.1", true)));
+        scope.spawn(|| assert!(!survives_a_cut("4.2", false), "without the lock this has to fail"));
+        scope.spawn(unfit_mounts_are_reported);
+    });
+}
+
+/// The driver mounts the export itself, in each node's own network and not in the one that it runs in.
+fn two_clients(version: &'static str) -> (Nfs, Split) {
+    let sandbox = Sandbox::with_network();
+    let mut nfs = Nfs::start(&sandbox, version);
+    nfs.export(&sandbox.disk("export", "xfs", GIB), "no_root_squash");
+    let [a, b] = NODES.map(|node| format!("--host-pid={}", nfs.add_machine(node)));
+    let export = format!("--nfs=default={SERVER}:/");
+    let split = Split::start_with(sandbox, "--shared-pool", [&[&export, &a], &[&export, &b]]);
+    eventually("both pools", || split.nodes.iter().all(|node| node.log().contains("fences=true")).then_some(()));
+    let clients = nfs.clients();
+    assert!(NODES.iter().all(|node| clients.contains(&format!("NFSv{version} {node}"))), "{clients}");
+    (nfs, split)
+}
+
+/// Gives whether the old holder's late writes were kept out.
+fn survives_a_cut(version: &'static str, locks: bool) -> bool {
+    let (nfs, split) = two_clients(version);
+    if locks {
+        space_and_copies_work(&split, version);
+    } else {
+        split.nodes.iter().for_each(|node| fs::write(&node.failpoint, "skip image.lock").unwrap());
+    }
+    let old = eventually("the volume", || split.claim("one").kind("ext4").size(32 * MIB).try_create().ok());
+    let (new, image) = (split.on(1, &old), file_in(&split.sandbox.path("export"), &old.id, "img"));
+    eventually("node-a to be heard", || old.attach().ok());
+    old.up();
+    let writer = Writer::start(&[&old]);
+
+    // With its plugin stopped, nothing but the fence keeps the old holder out.
+    nfs.set_link(0, "down");
+    split.nodes[0].signal(Signal::SIGSTOP);
+    let cut_at = Instant::now();
+    eventually("the detach", || old.detach().ok());
+    eventually("the takeover", || new.attach().ok());
+    println!(
+        "NFS {version}, locks {locks}: taken over {:.1?} after the cut; the lease is {LEASE_SECONDS} s",
+        cut_at.elapsed()
+    );
+    new.up();
+    let acknowledged = writer.acknowledged();
+    assert!(blocks_in(&new) >= acknowledged);
+    new.unpublish().and_then(|()| new.unstage()).unwrap();
+    let before = fs::read(&image).unwrap();
+
+    nfs.set_link(0, "up");
+    let (finally, outcome) = writer.stop();
+    let is_fenced = outcome.is_err() && finally == acknowledged && fs::read(&image).unwrap() == before;
+    if !locks {
+        split.nodes[0].signal(Signal::SIGCONT);
+        return is_fenced;
+    }
+
+    // The old device is still there, and reclaims its lock.
+    new.up();
+    nfs.restart();
+    crate::rig::write_synced(&new.target.join("later"), b"later").unwrap();
+    let direct = format!(
+        "of={}",
+        split.sandbox.volume_devices().iter().find(|device| **device != new.attach().unwrap()).unwrap().display()
+    );
+    assert!(
+        !crate::cmd!("dd", "if=/dev/zero", direct, "bs=4k", "count=1", "oflag=direct")
+            .output()
+            .unwrap()
+            .status
+            .success()
+    );
+
+    split.nodes[0].signal(Signal::SIGCONT);
+    eventually("node-a to clear up", || (split.sandbox.volume_devices().len() == 1).then_some(()));
+    assert!(split.sandbox.mounts_of("node-a").is_empty());
+    eventually("its pod to end", || old.unpublish().and_then(|()| old.unstage()).ok());
+    new.down();
+    assert_clean("ext4", &image);
+    eventually("the volume to go back", || old.attach().ok());
+    old.up();
+    assert!(blocks_in(&old) >= acknowledged && fs::read(old.target.join("later")).unwrap() == b"later");
+    old.remove();
+    split.assert_nothing_left();
+    is_fenced
+}
+
+fn space_and_copies_work(split: &Split, version: &str) {
+    let (log, is_newest) = (split.nodes[0].log(), version == "4.2");
+    assert_eq!([log.contains("reflink=true"), !log.contains("cannot reserve space")], [is_newest; 2], "{log}");
+    let large = eventually("the pool", || split.claim("large").size(500 * MIB).try_create().ok());
+    refused(split.claim("another").size(500 * MIB).try_create(), Code::ResourceExhausted, "has room for");
+    large.delete().unwrap();
+
+    let volume = split.claim("source").kind("raw").size(4 * MIB).create();
+    eventually("node-a to be heard", || volume.attach().ok());
+    volume.up();
+    volume.write(1).unwrap();
+    let snapshot = volume.snapshot("snap").unwrap();
+    volume.write(2).unwrap();
+    volume.expand(8 * MIB).unwrap();
+    let restored = split.on(1, &split.claim("restored").kind("raw").size(4 * MIB).from(&snapshot).create());
+    restored.up();
+    restored.assert_holds(1);
+    [volume, restored].iter().for_each(|volume| volume.remove());
+    split.controller.csi.delete_snapshot(&snapshot).unwrap();
+}
+
+fn unfit_mounts_are_reported() {
+    let sandbox = Sandbox::with_network();
+    let (nfs, export, pool) =
+        (Nfs::start(&sandbox, "4.2"), sandbox.disk("export", "ext4", 512 * MIB), sandbox.path("pool"));
+    nfs.export(&export, "root_squash");
+    // Nothing listens on that port, and the driver starts all the same.
+    let flags = [
+        format!(
+            "--shared-pool=dead={},squashed={}",
+            sandbox.path("dead").display(),
+            sandbox.path("squashed").display()
+        ),
+        format!("--nfs=dead={SERVER}:/?port=9,squashed={SERVER}:/?nosharecache"),
+    ];
+    sh!("mount", "--mkdir", "-t", "nfs4", "-osoft", format!("{SERVER}:/"), pool);
+    let mut rig = Rig::serving_as("--shared-pool", pool, sandbox, &flags.each_ref().map(String::as_str));
+    eventually("the squashing to be reported", || rig.server.log().contains("no_root_squash").then_some(()));
+    nfs.export(&export, "no_root_squash");
+    eventually("the soft mount to be reported", || rig.server.log().contains("mount it hard").then_some(()));
+    refused(rig.claim("one").try_create(), Code::Unavailable, "");
+    rig.server.kill();
+}
