@@ -6,6 +6,7 @@ mod rig;
 
 mod kubernetes;
 mod lifecycle;
+mod moves;
 mod shared;
 mod snapshots;
 
@@ -18,6 +19,7 @@ const PARTS: &[Part] = &[
     ("copy", snapshots::copy),
     ("transfer", snapshots::transfer),
     ("shared", shared::run),
+    ("moves", moves::run),
     ("kubernetes", kubernetes::run),
 ];
 

@@ -29,6 +29,11 @@ attach:
   # Kubernetes does not let it change on an existing CSIDriver.
   enabled: true
 
+mobility:
+  # Adds the class bowline-follow, whose volumes move when their node is drained, and lets the controller label nodes,
+  # watch pods and run a guard pod on each node that has such volumes. It needs attach.
+  enabled: false
+
 # Set a class to null to leave it out.
 storageClasses:
   bowline:
@@ -83,6 +88,8 @@ node:
   overcommit: 10
   # The most that a node sends to others in a second, such as 100Mi. 0 is no limit.
   transferLimit: 0
+  # How many volumes may be moving to a node at once.
+  maxMoves: 2
   priorityClassName: system-node-critical
   nodeSelector: {}
   tolerations:

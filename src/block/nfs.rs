@@ -70,15 +70,24 @@ impl Export {
         let parent = point.parent().unwrap_or(point);
         let parent = std::fs::create_dir_all(parent).and_then(|()| parent.canonicalize());
         let point = parent.doing(format_args!("create {point:?}"))?.join(point.file_name().unwrap_or_default());
-        match mount_table::own()?.into_iter().rfind(|mount| mount.point == point) {
-            Some(mount) if mount.source == Path::new(&self.source()) => return Ok(()),
-            Some(mount) => return Err(failed(format!("{:?} is mounted at {point:?}; unmount it", mount.source))),
-            None => std::fs::create_dir_all(&point).doing(format_args!("create {point:?}"))?,
+        let mounted = mount_table::own()?.into_iter().rfind(|mount| mount.point == point);
+        if mounted.as_ref().is_some_and(|mount| mount.source == Path::new(&self.source())) {
+            return Ok(());
         }
-
         let mut addresses =
             (self.server.trim_matches(['[', ']']), 0).to_socket_addrs().map_err(|error| failed(error.to_string()))?;
         let address = addresses.next().ok_or_else(|| failed("the server has no address".into()))?.ip();
+        if let Some(mount) = mounted {
+            // Mounts of one export all show the name under which it was first mounted.
+            let is_same = mount.source.to_string_lossy().ends_with(&format!(":{}", self.path))
+                && mount.options.split(',').any(|option| option == format!("addr={address}"));
+            return if is_same {
+                Ok(())
+            } else {
+                Err(failed(format!("{:?} is mounted at {point:?}; unmount it", mount.source)))
+            };
+        }
+        std::fs::create_dir_all(&point).doing(format_args!("create {point:?}"))?;
         // On a thread of its own, which the host's namespaces end with.
         let (mounted, ()) = crate::os::together(|| self.mount_as_host(address), || ());
         mounted?.map_err(failed)?.attach(&point)

@@ -5,8 +5,8 @@ use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Response, Status};
 
 use super::{EndpointFlag, Outcome};
-use crate::cluster::admin::proto::ForceDetachRequest;
 use crate::cluster::admin::proto::admin_client::AdminClient;
+use crate::cluster::admin::proto::{ForceDetachRequest, RetireRequest};
 use crate::csi::proto::ProbeRequest;
 use crate::csi::proto::identity_client::IdentityClient;
 
@@ -15,7 +15,11 @@ impl EndpointFlag {
         Ok(Endpoint::try_from(format!("unix://{}", self.socket_path()?.display()))?.connect_lazy())
     }
 
-    fn answer<T>(&self, outcome: Result<Response<T>, Status>) -> Outcome<T> {
+    pub(super) fn admin(&self) -> Outcome<AdminClient<Channel>> {
+        self.channel().map(AdminClient::new)
+    }
+
+    pub(super) fn answer<T>(&self, outcome: Result<Response<T>, Status>) -> Outcome<T> {
         match outcome {
             Ok(answer) => Ok(answer.into_inner()),
             Err(status) if std::error::Error::source(&status).is_some() => {
@@ -38,7 +42,7 @@ pub struct ForceDetachFlags {
     /// The volume's id, or its PV's name
     volume: String,
 
-    /// The node to take it from [default: every node that holds it]
+    /// The node to take it from [default: those that never confirmed a detach or, with none, all that hold it]
     #[arg(long)]
     node: Option<String>,
 
@@ -52,7 +56,7 @@ pub struct ForceDetachFlags {
 
 pub async fn force_detach(ForceDetachFlags { volume, node, yes, endpoint }: ForceDetachFlags) -> Outcome {
     let request = ForceDetachRequest { volume, node: node.clone(), is_confirmed: yes };
-    let reply = endpoint.answer(AdminClient::new(endpoint.channel()?).force_detach(request).await)?;
+    let reply = endpoint.answer(endpoint.admin()?.force_detach(request).await)?;
     let (id, nodes) = (reply.id, reply.nodes.join(", "));
     match (node, reply.nodes.is_empty(), yes) {
         (Some(node), true, _) => println!("node {node:?} does not hold {id}"),
@@ -67,5 +71,30 @@ pub async fn force_detach(ForceDetachFlags { volume, node, yes, endpoint }: Forc
             .into());
         }
     }
+    Ok(())
+}
+
+#[derive(Args)]
+pub struct RetireFlags {
+    /// The pool's id: the middle part of the ids of the volumes that were made in it
+    pool: String,
+
+    /// Do it. Without this, only say what would be done
+    #[arg(long)]
+    yes: bool,
+
+    #[command(flatten)]
+    endpoint: EndpointFlag,
+}
+
+pub async fn retire(RetireFlags { pool, yes, endpoint }: RetireFlags) -> Outcome {
+    let reply =
+        endpoint.answer(endpoint.admin()?.retire(RetireRequest { pool: pool.clone(), is_confirmed: yes }).await)?;
+    let (pool, loss) = (pool.trim(), "it is out of reach, and whatever it still holds would count as deleted");
+    if !yes {
+        let state = if reply.is_reachable { "it is empty" } else { loss };
+        return Err(format!("this would stop all use of pool {pool}; {state}. Add --yes to go ahead").into());
+    }
+    println!("retired pool {pool}");
     Ok(())
 }

@@ -4,6 +4,7 @@ mod admin;
 mod certs;
 mod flags;
 mod logging;
+mod moves;
 mod node_flags;
 mod pvs;
 mod run;
@@ -54,6 +55,9 @@ enum Command {
         #[arg(long = "peer", env = "BOWLINE_PEER", value_name = "ADDR", value_delimiter = ',')]
         #[arg(value_parser = flags::peer_address)]
         peers: Vec<String>,
+        /// In Kubernetes, let volumes follow their pods; this takes rights to label nodes and to watch pods
+        #[arg(long, env = "BOWLINE_MOBILITY", conflicts_with = "peers", value_parser = clap::builder::BoolishValueParser::new())]
+        mobility: bool,
         #[command(flatten)]
         tls: TlsFlags,
         #[command(flatten)]
@@ -67,6 +71,12 @@ enum Command {
     Probe(EndpointFlag),
     /// Take a volume in a shared pool from a node that is off, so that another can attach it
     ForceDetach(admin::ForceDetachFlags),
+    /// Move a volume to another node or, if it is in use, copy it ahead for its pod's next start
+    Move(moves::MoveFlags),
+    /// Move every volume and snapshot off a node
+    Evacuate(moves::EvacuateFlags),
+    /// Stop waiting for a pool that is empty or gone for good
+    Retire(admin::RetireFlags),
 }
 
 pub fn main() -> ExitCode {
@@ -75,10 +85,13 @@ pub fn main() -> ExitCode {
         Command::Node { listen, tls, server, node } => {
             run::server(&server, async |stop| run::node(&server, &node, listen, &tls, stop).await)
         }
-        Command::Controller { peers, tls, server } => {
-            run::server(&server, async |stop| run::controller(&server, &peers, &tls, stop).await)
+        Command::Controller { peers, mobility, tls, server } => {
+            run::server(&server, async |stop| run::controller(&server, &peers, mobility, &tls, stop).await)
         }
         Command::Certs(flags) => run::to_end(certs::run(flags)),
+        Command::Move(flags) => run::to_end(moves::move_volume(flags)),
+        Command::Evacuate(flags) => run::to_end(moves::evacuate(flags)),
+        Command::Retire(flags) => run::to_end(admin::retire(flags)),
         Command::Pvs(flags) => pvs::run(&flags),
         Command::Probe(endpoint) => run::to_end(admin::probe(&endpoint)),
         Command::ForceDetach(flags) => run::to_end(admin::force_detach(flags)),

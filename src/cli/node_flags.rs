@@ -56,6 +56,11 @@ pub struct NodeFlags {
     /// The most that this node sends to others in a second, such as 100Mi; 0 is no limit
     #[arg(long, env = "BOWLINE_TRANSFER_LIMIT", default_value = "0", value_name = "SIZE")]
     transfer_limit: Bytes,
+
+    /// How many volumes may be moving to this node at once; others wait
+    #[arg(long, env = "BOWLINE_MAX_MOVES", default_value = "2", value_name = "COUNT")]
+    #[arg(value_parser = clap::value_parser!(u8).range(1..=32))]
+    max_moves: u8,
 }
 
 /// What one use of a flag gives, by pool name.
@@ -76,6 +81,7 @@ impl NodeFlags {
             max_volumes,
             attach_on_stage,
             transfer_limit,
+            max_moves: self.max_moves.into(),
         })
     }
 

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::{NodeFlags, Outcome};
 use crate::cluster::{Reach, manifests};
-use crate::pool::{self, Kind};
+use crate::pool::{self, Kind, Record};
 
 #[derive(Args)]
 pub struct PvsFlags {
@@ -31,14 +31,17 @@ pub fn run(flags: &PvsFlags) -> Outcome {
     let (node, mut missing) = (flags.node.node_id()?, flags.volumes.clone());
     let (mut records, mut problems) = (Vec::new(), Vec::new());
     for settings in flags.node.pool_settings()? {
-        let reach =
-            if settings.sharing.is_some() { Reach::SharedPool(settings.name) } else { Reach::Node(node.clone()) };
+        let reach = |record: &Record| match (&settings.sharing, record.follows) {
+            (Some(_), _) => Reach::SharedPool(settings.name.clone()),
+            (None, true) => Reach::Following { id: record.id, node: node.clone() },
+            (None, false) => Reach::Node(node.clone()),
+        };
         for record in pool::read_records(&settings.path, Kind::Volume).unwrap_or_else(|error| vec![Err(error)]) {
             let Ok(record) = record.map_err(|error| problems.push(error.to_string())) else { continue };
             let is_meant = |given: &String| [record.id.to_string(), record.name.clone()].contains(&given.trim().into());
             if flags.volumes.is_empty() || flags.volumes.iter().any(is_meant) {
                 missing.retain(|given| !is_meant(given));
-                records.push((record, reach.clone()));
+                records.push((record.clone(), reach(&record)));
             }
         }
     }

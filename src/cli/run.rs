@@ -71,15 +71,21 @@ pub async fn node(
     .await
 }
 
-pub async fn controller(server: &ServerFlags, peers: &[String], tls: &TlsFlags, stop: CancellationToken) -> Outcome {
+pub async fn controller(
+    server: &ServerFlags,
+    peers: &[String],
+    mobility: bool,
+    tls: &TlsFlags,
+    stop: CancellationToken,
+) -> Outcome {
     let (tls, path) = (Tls::load(&tls.tls_dir, Role::Controller)?, server.endpoint.socket_path()?);
     let cluster = if peers.is_empty() {
         let kubernetes =
             Kubernetes::connect().await.map_err(|error| format!("{error}; without Kubernetes, use --peer"))?;
-        let Some(cluster) = stop.run_until_cancelled(Cluster::in_kubernetes(kubernetes, tls)).await else {
+        let Some(cluster) = stop.run_until_cancelled(Cluster::in_kubernetes(kubernetes, tls, mobility)).await else {
             return Ok(());
         };
-        cluster
+        cluster?
     } else {
         Cluster::of_peers(peers, &tls).await
     };

@@ -17,25 +17,28 @@ const CONFIRMS_WITHIN: Duration = Duration::from_secs(5);
 impl Cluster {
     /// Gives the device's path on `node`.
     pub async fn attach(&self, id: ImageId, node: &str, wanted: Attachment) -> Result<String> {
-        let peer = match self.locate_on(id.pool, node).await? {
-            Some(peer) => peer,
-            None => return Err(self.why_not_on(id, node).await?),
-        };
         let Attachment { access, read_only, multi_node } = wanted;
-        let request = proto::AttachRequest {
+        let request = &proto::AttachRequest {
             id: id.to_string(),
             node: node.into(),
             access: Some(access.into()),
             read_only,
             multi_node,
         };
-        let mut attached = ask!(peer, attach, request.clone()).await;
-        if attached.as_ref().is_err_and(|error| error.is(Code::FailedPrecondition))
-            && self.heed_taints(&peer, id).await?
-        {
-            attached = ask!(peer, attach, request).await;
-        }
-        Ok(attached?.device)
+        let attach = |home: Arc<Peer>| async move {
+            let peer = match self.among_nodes_of(id, home, node).await {
+                Some(peer) => peer,
+                None => self.bring(id, node).await?,
+            };
+            let mut attached = ask!(peer, attach, request.clone()).await;
+            if attached.as_ref().is_err_and(|error| error.is(Code::FailedPrecondition))
+                && self.heed_taints(&peer, id).await?
+            {
+                attached = ask!(peer, attach, request.clone()).await;
+            }
+            attached
+        };
+        Ok(self.at_home(id, attach).await?.device)
     }
 
     /// Takes the out-of-service taint for an operator's word on the nodes that never confirmed. Gives whether any has it.
@@ -51,13 +54,24 @@ impl Cluster {
         Ok(has_word)
     }
 
-    async fn why_not_on(&self, id: ImageId, node: &str) -> Result<Error> {
+    /// For a node that does not seem to have the volume: moves it there, or says why it cannot be.
+    async fn bring(&self, id: ImageId, node: &str) -> Result<Arc<Peer>> {
         let Located { image, reach } = self.get(id).await?;
         if !self.may_have_node(node).await {
-            return Ok(Error::NoSuchNode(node.into()));
+            return Err(Error::NoSuchNode(node.into()));
         }
-        Ok(match reach {
+        Err(match reach {
+            Reach::Node(home) | Reach::Following { node: home, .. } if home == node => return self.node(node).await,
             Reach::Node(home) if image.holders.contains(&home) => volume::Error::AttachedTo(home).into(),
+            Reach::Following { node: home, .. }
+                if image.holders.contains(&home) && !self.drop_forgotten_holder(id).await? =>
+            {
+                volume::Error::AttachedTo(home).into()
+            }
+            Reach::Following { .. } => {
+                Box::pin(self.fetch(id, node)).await?;
+                return self.node(node).await;
+            }
             Reach::Node(home) => Error::Pinned { home, wanted: node.into() },
             Reach::SharedPool(name) => {
                 let report = self.members.of_node(node).and_then(|peer| peer.report());
@@ -74,9 +88,15 @@ impl Cluster {
     }
 
     pub async fn detach(&self, id: ImageId, node: Option<&str>, manner: Manner) -> Result<()> {
-        let detached = async {
-            let peer = self.locate(id.pool).await?;
+        let detach = |peer: Arc<Peer>| async move {
             if !peer.shares(id.pool) {
+                // The volume may be on its way to that node, which wants it no more.
+                if let Some(target) = node
+                    .and_then(|node| self.members.of_node(node))
+                    .filter(|target| target.name() != peer.name() && !target.is_silent())
+                {
+                    self.abandon_unless_ahead(id, &target).await;
+                }
                 return detach_through(&peer, id, node, manner).await;
             }
             let nodes = match node {
@@ -88,7 +108,11 @@ impl Cluster {
             }
             Ok(())
         };
-        self.unless_gone(id.pool, detached.await).await
+        match self.at_home(id, detach).await {
+            // Only a volume that is attached nowhere moves.
+            Err(Error::Stranded { .. }) => Ok(()),
+            detached => self.unless_lost(id, detached).await,
+        }
     }
 
     /// Only the holder can confirm. If it does not, another node records the detach as unconfirmed.

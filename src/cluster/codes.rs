@@ -25,14 +25,26 @@ pub(super) fn of_cluster(error: &Error) -> Code {
         Volume(error) => of_volume(error),
         Refused { code, .. } => *code,
         NotTheController | NoPermit => Code::PermissionDenied,
-        Kubernetes(_) | Silent { .. } | WrongNode { .. } | PoolOutOfReach { .. } | PoolNotOnNode { .. } => {
-            Code::Unavailable
-        }
+        Kubernetes(_)
+        | Silent { .. }
+        | WrongNode { .. }
+        | PoolOutOfReach { .. }
+        | PoolNotOnNode { .. }
+        | Elsewhere(_) => Code::Unavailable,
         Garbled(_) => Code::Internal,
-        InGroup(_) | WrongMembers(_) => Code::InvalidArgument,
-        NoSuchNode(_) | NoSuchVolume(_) | NoSuchGroup(_) => Code::NotFound,
-        Pinned { .. } | NothingToForce(_) => Code::FailedPrecondition,
-        NoCandidate(_) | NoRoom { .. } => Code::ResourceExhausted,
+        TooManyMoves(_) => Code::Aborted,
+        InGroup(_) | WrongMembers(_) | MobilityOff => Code::InvalidArgument,
+        NoSuchNode(_) | NoSuchVolume(_) | NoSuchPool(_) | NoSuchGroup(_) => Code::NotFound,
+        Pinned { .. }
+        | NothingToForce(_)
+        | NothingToMove(_)
+        | NoCounterpart { .. }
+        | NodeNotAllowed(_)
+        | NotEmpty { .. }
+        | NowhereToNote
+        | Unwanted
+        | Stranded { .. } => Code::FailedPrecondition,
+        NoCandidate(_) | NoTaker | NoRoom { .. } => Code::ResourceExhausted,
     }
 }
 
@@ -46,10 +58,11 @@ fn of_volume(error: &volume::Error) -> Code {
         Unknown(_) | BadParameter { .. } | UnfitSource(_) | UnrelatedSnapshots | NotShared => Code::InvalidArgument,
         OverLimit { .. } | NotExpanded { .. } | SmallerThanSource(_) | PastTheEnd { .. } => Code::OutOfRange,
         NotFound(_) | NotMountedAt(_) => Code::NotFound,
-        Busy(_) => Code::Aborted,
+        Busy(_) | MoveCalledOff => Code::Aborted,
         PoolUnavailable { .. } | PoolAbsent { .. } | TransferBroken { .. } => Code::Unavailable,
         NameTaken { .. } | AttachedDifferently(_) | Occupied(_) | MountedDifferently { .. } => Code::AlreadyExists,
         AttachLimit { .. } => Code::ResourceExhausted,
+        DraftMissing(_) => Code::DataLoss,
         WrongContent { .. }
         | TooSmall { .. }
         | NotBlank(_)
@@ -74,6 +87,7 @@ fn of_pool(error: &pool::Error) -> Code {
         Block(error) => of_block(error),
         Contended(_) => Code::Aborted,
         NoPool(_)
+        | Elsewhere(_)
         | OtherKind { .. }
         | Unshareable { .. }
         | NotADirectory(_)

@@ -1,4 +1,4 @@
-use crate::pool::{GroupId, PoolId};
+use crate::pool::{GroupId, ImageId, PoolId};
 use crate::quantity::Bytes;
 use crate::volume;
 
@@ -11,6 +11,9 @@ pub enum Error {
     /// A node's own refusal, which passes through with its code.
     #[error("{message}")]
     Refused { code: tonic::Code, message: String },
+    /// A node's word that it does not have the image, and that another may.
+    #[error("{0}")]
+    Elsewhere(String),
     #[error("node {node} is not answering: {cause}")]
     Silent { node: String, cause: String },
     #[error("the peer API carried {0}; do controller and node run the same version?")]
@@ -41,6 +44,31 @@ pub enum Error {
     PoolNotOnNode { pool: String, node: String, clue: String },
     #[error("the volume is in a pool on node {home:?}, so it cannot be attached on {wanted:?}")]
     Pinned { home: String, wanted: String },
+    #[error("node {node:?} has no local pool called {pool:?}, so the volume cannot move there")]
+    NoCounterpart { pool: String, node: String },
+    #[error("node {0:?} is cordoned, or the volume's class does not allow it")]
+    NodeNotAllowed(String),
+    #[error("the move was abandoned, since the volume is wanted on that node no more")]
+    Unwanted,
+    #[error("no other node that takes pods has the pool and room")]
+    NoTaker,
+    #[error("the volume is in the shared pool {0:?}, so it need not move: attach it on any node")]
+    NothingToMove(String),
+    #[error("{0} volumes are moving already; this one starts when one of them has arrived")]
+    TooManyMoves(usize),
+    #[error(
+        "{id} was moving when the pool at one end was lost; the copy in pool {pool} may lack the latest writes, so it \
+         is used only on your word, which the manual's page on moving volumes explains"
+    )]
+    Stranded { id: ImageId, pool: PoolId },
+    #[error("{subject} still holds {left} volumes or snapshots")]
+    NotEmpty { subject: String, left: usize },
+    #[error("no pool has the id {0:?}; it is the middle part of a volume's id, and is in the pool's pool.json")]
+    NoSuchPool(String),
+    #[error("without Kubernetes there is nowhere to note that; take the pool off its node, and restart the controller")]
+    NowhereToNote,
+    #[error("mobility: follow needs rights that the chart grants only with mobility.enabled=true")]
+    MobilityOff,
     #[error("no node that the topology allows has a pool called {0:?}")]
     NoCandidate(String),
     #[error("no pool called {pool:?} has room for {}; the most is {}", Bytes(*.wanted), Bytes(*.most))]

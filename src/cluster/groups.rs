@@ -60,9 +60,8 @@ impl Cluster {
             group: Some(group),
             ..SnapshotSpec::of(source, format!("{} #{index}", group.id))
         };
-        let specs: Vec<_> = sources.into_iter().enumerate().map(member).collect();
         let _turn = self.take_group_turn(group.id)?;
-        try_join_all(specs.iter().map(|spec| self.claim_name(spec))).await?;
+        let specs = try_join_all(sources.into_iter().enumerate().map(member).map(|spec| self.claim_name(spec))).await?;
 
         let found = try_join_all(specs.iter().map(|spec| self.find(spec.id()))).await?;
         let differs = |(spec, found): (&SnapshotSpec, &Option<Located>)| {

@@ -8,11 +8,12 @@ use std::time::Duration;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use parking_lot::RwLock;
+use tokio::sync::Notify;
 
 use super::kubernetes::PoolNote;
 use super::peer::{Report, ask};
 use super::{Cluster, Error, Peer, Result, proto};
-use crate::pool::PoolId;
+use crate::pool::{ImageId, Key, Kind, PoolId, Travellers};
 use crate::volume::PoolReport;
 
 /// Longer than a node waits for a hung pool, so that its report of that gets through.
@@ -30,9 +31,24 @@ struct Routes {
     /// Every pool ever seen, and the nodes where it last was. Only a shared pool has several.
     homes: BTreeMap<PoolId, Vec<String>>,
     rotation: AtomicUsize,
+    /// The images that are not in the pools that their ids name, and where they were last known to be.
+    guests: HashMap<ImageId, PoolId>,
+    /// The volumes that an operator has sent ahead, and the nodes that they are to go to.
+    destinations: HashMap<ImageId, String>,
 }
 
 impl Routes {
+    fn learn_travellers(&mut self, report: &Report) {
+        self.destinations.retain(|_, node| *node != report.node);
+        for (id, Travellers { guests, in_transit, ahead }) in
+            report.pools.iter().filter_map(|pool| Some((pool.id?, &pool.travellers)))
+        {
+            self.guests.retain(|guest, pool| *pool != id || in_transit.contains(guest));
+            self.guests.extend(guests.iter().map(|guest| (*guest, id)));
+            self.destinations.extend(ahead.iter().map(|ahead| (*ahead, report.node.clone())));
+        }
+    }
+
     /// Each time another comes first, so that a call which is repeated does not meet the same trouble.
     fn of_pool(&self, pool: PoolId) -> impl Iterator<Item = &Arc<Peer>> + Clone {
         let homes = self.homes.get(&pool).map_or(&[][..], Vec::as_slice);
@@ -85,12 +101,41 @@ impl Members {
             .cloned()
     }
 
+    /// Where an image is, for all that is known.
+    pub fn pool_of(&self, id: ImageId) -> PoolId {
+        self.0.read().guests.get(&id).copied().unwrap_or(id.pool)
+    }
+
+    pub fn set_pool_of(&self, id: ImageId, pool: PoolId) {
+        let mut routes = self.0.write();
+        routes.guests.remove(&id);
+        routes.guests.extend((pool != id.pool).then_some((id, pool)));
+    }
+
+    pub fn guest_with(&self, key: Key) -> Option<ImageId> {
+        self.0.read().guests.keys().find(|id| (id.kind, id.key) == (Kind::Volume, key)).copied()
+    }
+
+    /// The node whose local pool has the image, whether or not it answers.
+    pub fn node_of(&self, id: ImageId) -> Option<String> {
+        let pool = self.pool_of(id);
+        self.0.read().of_pool(pool).find(|peer| !peer.shares(pool)).map(|peer| peer.name())
+    }
+
+    pub fn destination_of(&self, id: ImageId) -> Option<String> {
+        self.0.read().destinations.get(&id).cloned()
+    }
+
+    pub fn drop_destination(&self, id: ImageId) {
+        self.0.write().destinations.remove(&id);
+    }
+
     /// Every pool that this process has seen.
     pub fn pools(&self) -> Vec<PoolId> {
         self.0.read().homes.keys().copied().collect()
     }
 
-    fn learn(&self, peer: &Arc<Peer>, mut report: Report) -> Arc<Report> {
+    fn learn(&self, peer: &Arc<Peer>, mut report: Report, changed: &Notify) -> Arc<Report> {
         let mut routes = self.0.write();
         // The answer may be the last word of a plugin that has since been replaced.
         if !routes.by_key.contains_key(&peer.key) {
@@ -120,6 +165,12 @@ impl Members {
             }
         }
         let report = Arc::new(report);
+        let travellers =
+            |report: &Report| report.pools.iter().map(|pool| (pool.id, pool.travellers.clone())).collect::<Vec<_>>();
+        if peer.report().is_none_or(|before| travellers(&before) != travellers(&report)) {
+            routes.learn_travellers(&report);
+            changed.notify_one();
+        }
         if let Some(before) = peer.node().filter(|before| *before != report.node) {
             routes.by_node.remove(&before);
         }
@@ -141,7 +192,7 @@ impl Cluster {
         let pools = answer.pools.into_iter().map(TryInto::try_into).collect::<Result<_>>()?;
         let mut report = Report { node: answer.node, pools };
         self.vet(peer, &mut report).await?;
-        Ok(self.members.learn(peer, report))
+        Ok(self.members.learn(peer, report, &self.changed))
     }
 
     /// Asks nodes until `found` gives something, so a silent one delays only a search that fails.
@@ -168,13 +219,12 @@ impl Cluster {
         self.locate_near(pool, |_| true).await
     }
 
-    /// The node of this name, if it has the pool.
-    pub(super) async fn locate_on(&self, pool: PoolId, node: &str) -> Result<Option<Arc<Peer>>> {
-        let any = self.locate(pool).await?;
-        if !any.shares(pool) {
-            return Ok(Some(any).filter(|home| home.name() == node));
+    /// The node of this name, if it has the volume that `home` has.
+    pub(super) async fn among_nodes_of(&self, id: ImageId, home: Arc<Peer>, node: &str) -> Option<Arc<Peer>> {
+        if !home.shares(id.pool) {
+            return Some(home).filter(|home| home.name() == node);
         }
-        Ok(self.search(|| self.members.of_node(node).filter(|peer| peer.has(pool))).await.ok())
+        self.search(|| self.members.of_node(node).filter(|peer| peer.has(id.pool))).await.ok()
     }
 
     /// Like [`Self::locate`], with a preference among the nodes of a shared pool.
@@ -215,6 +265,16 @@ impl Cluster {
             theirs.is_some_and(|id| peer.shares(id) && peer.serves(id))
         };
         pool.is_shared && self.members.all().iter().any(serves)
+    }
+
+    pub(super) async fn node(&self, node: &str) -> Result<Arc<Peer>> {
+        match self.search(|| self.members.of_node(node)).await {
+            Ok(peer) => Ok(peer),
+            Err(_) if !self.may_have_node(node).await => Err(Error::NoSuchNode(node.into())),
+            Err(silence) => {
+                Err(silence.unwrap_or(Error::Silent { node: node.into(), cause: "it runs no node plugin".into() }))
+            }
+        }
     }
 
     /// Whether there is a node of this name. If that cannot be told, there is taken to be.

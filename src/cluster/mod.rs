@@ -8,10 +8,12 @@ mod codes;
 mod decisions;
 mod error;
 mod groups;
+mod homes;
 mod kubernetes;
 mod listing;
 mod log_layer;
 mod members;
+mod moves;
 mod network;
 mod operations;
 mod peer;
@@ -21,16 +23,19 @@ mod roster;
 mod service;
 mod snapshots;
 mod sources;
+mod steward;
 mod streams;
 mod tls;
 mod topology;
 mod wire;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+
+use tokio::sync::{Notify, Semaphore};
 
 pub use error::{Error, Result};
 pub use kubernetes::{Kubernetes, manifests};
-pub use listing::Page;
+pub use listing::{Cursor, Page};
 pub use log_layer::LogLayer;
 use members::Members;
 pub use network::{DEFAULT_PEER_PORT, serve_peers};
@@ -46,11 +51,35 @@ pub mod proto {
 }
 
 /// The controller's view of all nodes.
-#[derive(Default)]
 pub struct Cluster {
     members: Members,
     kubernetes: Option<Arc<Kubernetes>>,
+    /// Set in Kubernetes, if volumes may follow their pods.
+    steward: OnceLock<Arc<steward::Steward>>,
+    /// Wakes the steward when an image has moved, or is to.
+    changed: Notify,
+    held_calls: Semaphore,
+    /// Shared by moves by hand, to keep the sweep off their PVs.
+    replacing: tokio::sync::RwLock<()>,
+    /// The target of each move that this process is driving.
+    move_targets: parking_lot::Mutex<Vec<String>>,
     groups_under_way: parking_lot::Mutex<std::collections::HashSet<crate::pool::GroupId>>,
+}
+
+impl Cluster {
+    fn new(kubernetes: Option<Arc<Kubernetes>>) -> Self {
+        let (members, steward, changed, replacing, move_targets, groups_under_way) = Default::default();
+        Self {
+            members,
+            kubernetes,
+            steward,
+            changed,
+            held_calls: Semaphore::new(moves::MOST_HELD_CALLS),
+            replacing,
+            move_targets,
+            groups_under_way,
+        }
+    }
 }
 
 /// An image, and where it can be used.

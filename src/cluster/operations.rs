@@ -6,19 +6,24 @@ use std::sync::Arc;
 use tonic::Code;
 
 use super::peer::ask;
-use super::{Cluster, Located, Peer, Result, proto};
+use super::{Cluster, Error, Located, Peer, Result, proto};
 use crate::pool::{ImageId, PoolId};
 use crate::volume::{Ailment, Manner, Needs, SizeRange};
 
 impl Cluster {
     pub async fn get(&self, id: ImageId) -> Result<Located> {
-        let peer = self.locate(id.pool).await?;
-        peer.located(ask!(peer, get, proto::ImageRequest { id: id.to_string() }).await?)
+        let get = |peer: Arc<Peer>| async move {
+            peer.located(ask!(peer, get, proto::ImageRequest { id: id.to_string() }).await?)
+        };
+        self.at_home(id, get).await
     }
 
     /// The node that knows a volume best. In a shared pool that is its holder, which alone can freeze it.
     pub(super) async fn locate_holder(&self, id: ImageId) -> Result<Arc<Peer>> {
-        let any = self.locate(id.pool).await?;
+        self.nearest(self.locate(self.members.pool_of(id)).await?, id).await
+    }
+
+    async fn nearest(&self, any: Arc<Peer>, id: ImageId) -> Result<Arc<Peer>> {
         if !any.shares(id.pool) {
             return Ok(any);
         }
@@ -33,19 +38,29 @@ impl Cluster {
         {
             deleted = self.delete_image(id).await;
         }
-        self.unless_gone(id.pool, deleted).await?;
+        self.unless_lost(id, deleted).await?;
         self.withdraw(id.key, id.pool).await;
         Ok(())
     }
 
     pub(super) async fn delete_image(&self, id: ImageId) -> Result<()> {
-        let peer = self.locate(id.pool).await?;
-        ask!(peer, delete, proto::ImageRequest { id: id.to_string() }).await.map(drop)
+        let has_moved = self.members.pool_of(id) != id.pool;
+        match self
+            .at_home(id, |peer| async move { ask!(peer, delete, proto::ImageRequest { id: id.to_string() }).await })
+            .await
+        {
+            Err(Error::Stranded { pool, .. }) => return self.delete_stranded(id, pool).await,
+            deleted => deleted?,
+        };
+        if has_moved || self.members.pool_of(id) != id.pool {
+            self.forget(id).await;
+        }
+        Ok(())
     }
 
     /// A volume that was detached while its Node was deleted still has its holder when the disk returns.
     /// This detaches it for real, which a volume in use refuses. Gives whether it did.
-    async fn drop_forgotten_holder(&self, id: ImageId) -> Result<bool> {
+    pub(super) async fn drop_forgotten_holder(&self, id: ImageId) -> Result<bool> {
         let Some(kubernetes) = &self.kubernetes else { return Ok(false) };
         let Some(holder) = self.get(id).await?.image.holders.pop() else { return Ok(false) };
         if kubernetes.wants_attached(id, &holder).await? {
@@ -63,17 +78,20 @@ impl Cluster {
     }
 
     pub async fn expand(&self, id: ImageId, size: SizeRange) -> Result<u64> {
-        let peer = self.locate_holder(id).await?;
-        Ok(ask!(peer, expand, proto::ExpandRequest { id: id.to_string(), size: Some(size.into()) }).await?.bytes)
+        let expand = |peer| async move {
+            let peer = self.nearest(peer, id).await?;
+            ask!(peer, expand, proto::ExpandRequest { id: id.to_string(), size: Some(size.into()) }).await
+        };
+        Ok(self.at_home(id, expand).await?.bytes)
     }
 
     /// A volume whose pool cannot be reached is unwell, which is an answer and not an error.
     pub async fn health(&self, id: ImageId) -> Result<Vec<Ailment>> {
-        let asked = async {
-            let peer = self.locate_holder(id).await?;
+        let examine = |peer| async move {
+            let peer = self.nearest(peer, id).await?;
             ask!(peer, health, proto::ImageRequest { id: id.to_string() }).await
         };
-        match asked.await {
+        match self.at_home(id, examine).await {
             Err(error) if error.is(Code::Unavailable) => Ok(vec![Ailment::out_of_reach(error.to_string())]),
             answer => Ok(answer?.ailments.into_iter().map(Into::into).collect()),
         }
@@ -86,9 +104,8 @@ impl Cluster {
         Needs { accesses, shared_pool, sector_size }: Needs,
         parameters: HashMap<String, String>,
     ) -> Result<Option<String>> {
-        let peer = self.locate(id.pool).await?;
         let accesses = accesses.into_iter().map(Into::into).collect();
-        let request = proto::ValidateRequest { id: id.to_string(), accesses, parameters, shared_pool, sector_size };
-        Ok(ask!(peer, validate, request).await?.objection)
+        let request = &proto::ValidateRequest { id: id.to_string(), accesses, parameters, shared_pool, sector_size };
+        Ok(self.at_home(id, |peer| async move { ask!(peer, validate, request.clone()).await }).await?.objection)
     }
 }

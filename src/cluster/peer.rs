@@ -1,5 +1,6 @@
 //! The controller's handle on one node.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -13,9 +14,9 @@ use tower::{BoxError, ServiceExt};
 
 use super::proto::peer_client::PeerClient;
 use super::proto::peer_server::PeerServer;
-use super::service::{ANSWERED, PeerService};
+use super::service::{ANSWERED, ELSEWHERE, PeerService};
 use super::{Error, Located, Reach, Result, proto};
-use crate::pool::PoolId;
+use crate::pool::{ImageId, PoolId};
 use crate::volume::{Node, PoolReport, Summary};
 
 /// Hides whether calls cross a network.
@@ -29,8 +30,8 @@ pub struct Peer {
     /// The node that Kubernetes says is there.
     pub expected: Option<String>,
     pub fell_silent: Arc<Notify>,
-    /// The pools that have been noted in Kubernetes as this plugin's.
-    pub noted: tokio::sync::Mutex<Vec<PoolId>>,
+    /// What has been noted in Kubernetes as this plugin's: pools, and images that have moved into them.
+    pub noted: tokio::sync::Mutex<HashSet<(PoolId, Option<ImageId>)>>,
     client: Client,
     report: Mutex<Option<Arc<Report>>>,
     silent: AtomicBool,
@@ -105,11 +106,24 @@ impl Peer {
     /// An image that this node has told of.
     pub fn located(&self, image: proto::Image) -> Result<Located> {
         let (image, report) = (Summary::try_from(image)?, self.report());
-        let shared = report.as_ref().and_then(|report| report.by_id(image.id.pool)).filter(|pool| pool.is_shared);
-        Ok(Located {
-            image,
-            reach: shared.map_or_else(|| Reach::Node(self.name()), |pool| Reach::SharedPool(pool.name.clone())),
-        })
+        let reach = match report.as_ref().and_then(|report| report.by_id(image.id.pool)).filter(|pool| pool.is_shared) {
+            Some(pool) => Reach::SharedPool(pool.name.clone()),
+            None if image.follows => Reach::Following { id: image.id, node: self.name() },
+            None => Reach::Node(self.name()),
+        };
+        Ok(Located { image, reach })
+    }
+
+    pub fn pool_name(&self, pool: PoolId) -> Option<String> {
+        Some(self.report()?.by_id(pool)?.name.clone())
+    }
+
+    /// Stops using a pool until the node's next report of it has been vetted.
+    pub fn strike(&self, id: PoolId) {
+        let Some(report) = self.report() else { return };
+        let mut pools = report.pools.clone();
+        pools.iter_mut().filter(|pool| pool.id == Some(id)).for_each(|pool| pool.id = None);
+        self.remember(Arc::new(Report { node: report.node.clone(), pools }));
     }
 
     /// Whether the node has told the id of every pool it has.
@@ -161,6 +175,9 @@ impl Peer {
     }
 
     pub fn error_of(&self, status: &Status) -> Error {
+        if status.metadata().contains_key(ELSEWHERE) {
+            return Error::Elsewhere(status.message().into());
+        }
         if status.metadata().contains_key(ANSWERED) {
             return Error::Refused { code: status.code(), message: status.message().into() };
         }

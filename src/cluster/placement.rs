@@ -6,7 +6,7 @@ use tonic::Code;
 
 use super::members::gather;
 use super::peer::ask;
-use super::{Cluster, Error, Located, Peer, Result, proto, topology_value};
+use super::{Cluster, Error, Located, Peer, Reach, Result, proto, topology_value};
 use crate::choice::choose;
 use crate::pool::{ImageId, Key, Kind, PoolId, Room};
 use crate::volume::{self, Parameters, VolumeSpec};
@@ -48,6 +48,21 @@ type Offer = Result<Option<(PoolId, Room)>>;
 
 impl Cluster {
     pub async fn create(&self, spec: &VolumeSpec, locality: &Locality) -> Result<Located> {
+        if spec.parameters.follows && self.kubernetes.is_some() && self.steward.get().is_none() {
+            return Err(Error::MobilityOff);
+        }
+        let created = match self.place(spec, locality).await {
+            // The name's last volume moved away. Finding it, or that it has gone, clears the way.
+            Err(Error::Elsewhere(_)) => self.place(spec, locality).await,
+            created => created,
+        }?;
+        if let (Reach::Following { id, node }, Some(steward)) = (&created.reach, self.steward.get()) {
+            steward.label(*id, node).await?;
+        }
+        Ok(created)
+    }
+
+    async fn place(&self, spec: &VolumeSpec, locality: &Locality) -> Result<Located> {
         let planned = if spec.source.is_some() { spec.size.required } else { spec.plan()?.0 };
         let earlier = self.earlier_pool(spec, locality).await?;
         let proposal = match (&earlier, spec.source) {
@@ -56,7 +71,7 @@ impl Cluster {
             (None, Some(source)) => {
                 let size = planned.max(self.check_source(spec, source).await?);
                 let size = if spec.is_read_only { 0 } else { size };
-                self.choose_pool(&spec.parameters, size, locality, Some(source.pool)).await?
+                self.choose_pool(&spec.parameters, size, locality, Some(self.members.pool_of(source))).await?
             }
         };
         if self.decide(&spec.name, proposal, locality).await? != proposal {
@@ -64,6 +79,7 @@ impl Cluster {
         }
         let created = match spec.source {
             Some(source) => self.create_from(proposal, spec, source, earlier.as_ref()).await,
+            None if earlier.as_ref().is_some_and(|earlier| earlier.exists) => self.create_again(proposal, spec).await,
             None => {
                 let peer = self.locate_near(proposal, |peer| locality.wants(&peer.name())).await?;
                 self.create_in(&peer, proposal, spec, None).await
@@ -71,6 +87,9 @@ impl Cluster {
         };
         let left_nothing = [Code::ResourceExhausted, Code::OutOfRange, Code::InvalidArgument, Code::NotFound];
         match &created {
+            Err(Error::Elsewhere(_)) => {
+                drop(self.find(ImageId { kind: Kind::Volume, pool: proposal, key: Key::of(&spec.name) }).await?)
+            }
             Err(error) if left_nothing.iter().any(|code| error.is(*code)) => {
                 self.withdraw(Key::of(&spec.name), proposal).await
             }
@@ -85,14 +104,15 @@ impl Cluster {
     async fn earlier_pool(&self, spec: &VolumeSpec, locality: &Locality) -> Result<Option<Earlier>> {
         let Some(pool) = self.recall(spec, locality).await? else { return Ok(None) };
         let id = ImageId { kind: Kind::Volume, pool, key: Key::of(&spec.name) };
-        let exists = match self.unless_gone(pool, self.get(id).await.map(Some)).await {
-            Ok(None) => {
-                self.withdraw(id.key, pool).await;
-                return Ok(None);
-            }
-            Err(error) if !error.is(Code::NotFound) => return Err(error),
-            found => found.is_ok(),
-        };
+        let exists = self.find(id).await?.is_some();
+        if !exists && self.members.all_of_pool(pool).iter().all(|peer| !peer.serves(pool)) && self.is_gone(pool).await?
+        {
+            self.withdraw(id.key, pool).await;
+            return Ok(None);
+        }
+        if exists && self.members.pool_of(id) != pool {
+            return Ok(Some(Earlier { pool, exists }));
+        }
         let peer = self.locate_near(pool, |peer| locality.wants(&peer.name())).await?;
         let is_named = peer.report().and_then(|report| report.pool(&spec.parameters.pool)?.id) == Some(pool);
         let suits = |node: &String| locality.wants(node) || exists && locality.allows(node);
@@ -104,6 +124,12 @@ impl Cluster {
             return Err(volume::Error::NameTaken { name: spec.name.clone(), difference }.into());
         }
         self.overrule(id.key, pool).await.map(|()| None)
+    }
+
+    /// Has the node that now has the volume compare it with the request.
+    pub(super) async fn create_again(&self, pool: PoolId, spec: &VolumeSpec) -> Result<Located> {
+        let id = ImageId { kind: Kind::Volume, pool, key: Key::of(&spec.name) };
+        self.at_home(id, |peer| async move { self.create_in(&peer, pool, spec, None).await }).await
     }
 
     pub(super) async fn create_in(

@@ -4,23 +4,23 @@ use std::collections::HashSet;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use futures::StreamExt;
-
-use super::kubernetes::{Kubernetes, Plugin, PoolNote};
+use super::kubernetes::{Kubernetes, Mirror, Plugin, PoolNote};
 use super::members::gather;
 use super::peer::Report;
+use super::steward::Steward;
 use super::{Cluster, Peer, Result, Tls, network};
 use crate::pool::PoolId;
-use crate::volume::Node;
+use crate::volume::{Node, PoolReport};
 
 const HEARTBEAT: Duration = Duration::from_secs(15);
+const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const SLOWEST_RETRY: Duration = Duration::from_secs(2);
 
 impl Cluster {
     /// A cluster of one node, in this process.
     pub async fn of_one(node: Arc<Node>) -> Result<Arc<Self>> {
-        let (cluster, peer) = (Self::default(), Arc::new(Peer::in_process(node)));
+        let (cluster, peer) = (Self::new(None), Arc::new(Peer::in_process(node)));
         cluster.members.add(&peer);
         cluster.describe(&peer, None).await?;
         Ok(Arc::new(cluster))
@@ -28,7 +28,7 @@ impl Cluster {
 
     /// A cluster of the nodes at these addresses, whether or not they answer yet.
     pub async fn of_peers(addresses: &[String], tls: &Arc<Tls>) -> Arc<Self> {
-        let cluster = Arc::new(Self::default());
+        let cluster = Arc::new(Self::new(None));
         for address in HashSet::<&String>::from_iter(addresses) {
             cluster.admit(Peer::new(address.clone(), None, network::channel(address, tls)));
         }
@@ -38,26 +38,44 @@ impl Cluster {
     }
 
     /// A cluster of the node plugins in this namespace. Waits until Kubernetes has listed them.
-    pub async fn in_kubernetes(kubernetes: Kubernetes, tls: Arc<Tls>) -> Arc<Self> {
-        let (mut changes, kubernetes) = (Box::pin(kubernetes.plugins()), Arc::new(kubernetes));
-        let cluster = Arc::new(Self { kubernetes: Some(Arc::clone(&kubernetes)), ..Self::default() });
-        cluster.follow(changes.next().await.unwrap_or_default(), &tls);
+    pub async fn in_kubernetes(kubernetes: Kubernetes, tls: Arc<Tls>, has_mobility: bool) -> Result<Arc<Self>> {
+        let (mut plugins, kubernetes) = (kubernetes.plugins(), Arc::new(kubernetes));
+        let cluster = Arc::new(Self::new(Some(Arc::clone(&kubernetes))));
+        _ = plugins.wait_for(Option::is_some).await;
+        kubernetes.all_whereabouts().await?.into_iter().for_each(|(id, pool)| cluster.members.set_pool_of(id, pool));
+        cluster.follow(&plugins, &tls);
         let follower = Arc::clone(&cluster);
-        tokio::spawn(changes.for_each(move |plugins| {
-            follower.follow(plugins, &tls);
-            std::future::ready(())
-        }));
-        tokio::spawn(async move { kubernetes.sweep_placements().await });
-        cluster
+        tokio::spawn(async move {
+            while plugins.changed().await.is_ok() {
+                follower.follow(&plugins, &tls);
+            }
+        });
+        if has_mobility {
+            let steward = Arc::new(Steward::new(Arc::clone(&kubernetes)).await);
+            tokio::spawn(Arc::clone(cluster.steward.get_or_init(|| steward)).tend(Arc::clone(&cluster)));
+        }
+        tokio::spawn(Arc::clone(&cluster).sweep(kubernetes));
+        Ok(cluster)
     }
 
-    fn follow(self: &Arc<Self>, plugins: Vec<Plugin>, tls: &Arc<Tls>) {
-        let key = |plugin: &Plugin| format!("{} {}", plugin.address, plugin.pod);
-        let known = self.members.keep_only(&plugins.iter().map(key).collect());
-        for plugin in plugins.iter().filter(|plugin| !known.contains(&key(plugin))) {
+    async fn sweep(self: Arc<Self>, kubernetes: Arc<Kubernetes>) {
+        loop {
+            if let Err(error) = self.finish_replacements().await.and(kubernetes.sweep_placements().await) {
+                tracing::warn!(%error, "cannot tidy the notes in Kubernetes");
+            }
+            tokio::time::sleep(SWEEP_INTERVAL).await;
+        }
+    }
+
+    /// A pod's uid tells its plugin from an earlier one at the same address.
+    fn follow(self: &Arc<Self>, plugins: &Mirror<Plugin>, tls: &Arc<Tls>) {
+        let key = |(uid, plugin): (&String, &Plugin)| (format!("{} {uid}", plugin.address), plugin.clone());
+        let plugins: Vec<_> = plugins.borrow().iter().flatten().map(key).collect();
+        let known = self.members.keep_only(&plugins.iter().map(|(key, _)| key.clone()).collect());
+        for (key, plugin) in plugins.into_iter().filter(|(key, _)| !known.contains(key)) {
             let address = plugin.address.to_string();
-            let mut peer = Peer::new(address.clone(), Some(plugin.node.clone()), network::channel(&address, tls));
-            peer.key = key(plugin);
+            let mut peer = Peer::new(address.clone(), Some(plugin.node), network::channel(&address, tls));
+            peer.key = key;
             self.admit(peer);
         }
     }
@@ -78,10 +96,15 @@ impl Cluster {
                 Ok(()) => tracing::info!(node = peer.name(), address = peer.address, "node answers"),
                 Err(error) => tracing::warn!(%error, address = peer.address, "node out of reach"),
             }
+            if outcome.is_ok() {
+                self.tidy_all(&peer).await;
+            }
             let fell_silent = Arc::clone(&peer.fell_silent);
-            let is_ailing = peer
-                .report()
-                .is_some_and(|report| report.pools.iter().any(|pool| pool.is_shared && pool.problem.is_some()));
+            let is_unsettled = |pool: &PoolReport| {
+                pool.is_shared && pool.problem.is_some()
+                    || pool.travellers.in_transit.len() > pool.travellers.ahead.len()
+            };
+            let is_ailing = peer.report().is_some_and(|report| report.pools.iter().any(is_unsettled));
             drop(peer);
             if outcome.is_ok() {
                 retry = FIRST_RETRY;
@@ -119,6 +142,15 @@ impl Cluster {
                         "pool {id} belongs to node {node:?}; if its disk has moved, delete that Node, and if this is a copy, empty it"
                     )
                 }
+                // An export whose disk is not mounted looks like an empty folder.
+                None if pool.is_shared
+                    && notes.values().any(|note| *note == PoolNote::Shared { shared: pool.name.clone() }) =>
+                {
+                    format!(
+                        "pool {id} is not the shared pool that has been called {:?} so far; mount that one, or retire it",
+                        pool.name
+                    )
+                }
                 _ => continue,
             };
             (pool.id, pool.room, pool.problem) = (None, None, Some(problem));
@@ -126,12 +158,12 @@ impl Cluster {
         Ok(())
     }
 
-    /// Writes down where a node's pools are, once for each plugin and pool.
+    /// Writes down where a node's pools are, and what has moved into them, once for each plugin.
     pub(super) async fn note_pools(&self, peer: &Peer) -> Result<()> {
         let (Some(kubernetes), Some(report)) = (&self.kubernetes, peer.report()) else { return Ok(()) };
         let mut noted = peer.noted.lock().await;
         for (id, pool) in report.pools.iter().filter_map(|pool| Some((pool.id?, pool))) {
-            if !noted.contains(&id) {
+            if !noted.contains(&(id, None)) {
                 let (name, node) = (pool.name.clone(), report.node.clone());
                 let note = match pool.is_shared {
                     true => PoolNote::Shared { shared: name },
@@ -140,7 +172,17 @@ impl Cluster {
                     }
                 };
                 kubernetes.note_pool(id, &note).await?;
-                noted.push(id);
+                noted.insert((id, None));
+            }
+            noted.retain(|(within, guest)| {
+                *within != id || guest.is_none_or(|guest| pool.travellers.guests.contains(&guest))
+            });
+            for guest in &pool.travellers.guests {
+                // A note that is there may be newer than this report.
+                if !noted.contains(&(id, Some(*guest))) && kubernetes.whereabouts(*guest).await?.is_empty() {
+                    kubernetes.note_whereabouts(*guest, &[id]).await?;
+                }
+                noted.insert((id, Some(*guest)));
             }
         }
         Ok(())

@@ -10,11 +10,14 @@ use super::proto::{self, create_request, peer_server};
 use super::streams::{self, Outgoing, outgoing};
 use super::wire::{self, parse, parse_optional};
 use super::{Error, Result, Role, Tls};
-use crate::pool::{Key, Kind};
-use crate::volume::{self, Attachment, Chunk, Needs, Node, Origin, Parameters, VolumeSpec};
+use crate::pool::{self, Arrival, Key, Kind, Record};
+use crate::volume::{self, Attachment, Chunk, Groundwork, Needs, Node, Offer, Origin, Parameters, Remote, VolumeSpec};
 
 /// Marks an error as the node's own word. Any other failure leaves the outcome unknown.
 pub const ANSWERED: &str = "bowline-answered";
+
+/// Marks an error as saying that another node may have the image.
+pub const ELSEWHERE: &str = "bowline-elsewhere";
 
 pub struct PeerService {
     node: Arc<Node>,
@@ -27,7 +30,14 @@ pub struct PeerService {
 type Reply<T> = Result<Response<T>, Status>;
 
 pub fn answered(error: Error) -> Status {
+    let is_elsewhere = matches!(
+        error,
+        Error::Volume(volume::Error::Pool(pool::Error::Elsewhere(_)) | volume::Error::PoolAbsent { .. })
+    );
     let mut status = Status::from(error);
+    if is_elsewhere {
+        status.metadata_mut().insert(ELSEWHERE, 1.into());
+    }
     status.metadata_mut().insert(ANSWERED, 1.into());
     status
 }
@@ -46,14 +56,20 @@ impl PeerService {
         work(request.into_inner()).await.map(Response::new).map_err(answered)
     }
 
+    fn remote(&self, permit: proto::Permit) -> Result<Remote> {
+        streams::remote(permit, self.tls.as_ref().ok_or(Error::Garbled("a source on another node"))?)
+    }
+
     fn origin(&self, origin: create_request::Origin) -> Result<Origin> {
-        Ok(match (origin, &self.tls) {
-            (create_request::Origin::Local(id), _) => Origin::Local(parse(&id)?),
-            (create_request::Origin::Remote(permit), Some(tls)) => {
-                Origin::Remote(Box::new(streams::remote(permit, tls)?))
-            }
-            (create_request::Origin::Remote(_), None) => return Err(Error::Garbled("a source on another node")),
+        Ok(match origin {
+            create_request::Origin::Local(id) => Origin::Local(parse(&id)?),
+            create_request::Origin::Remote(permit) => Origin::Remote(Box::new(self.remote(permit)?)),
         })
+    }
+
+    fn permit(&self, Offer { record, data, reading }: Offer) -> proto::Permit {
+        let (token, record) = (self.permits.issue(reading), record.for_peer().into());
+        proto::Permit { token, record, data, address: String::new(), ticket: reading.ticket, base: reading.base }
     }
 }
 
@@ -220,24 +236,98 @@ impl peer_server::Peer for PeerService {
     }
 
     async fn grant(&self, request: Request<proto::ImageRequest>) -> Reply<proto::Permit> {
+        self.answer(request, async |request| Ok(self.permit(self.node.offer(parse(&request.id)?).await?))).await
+    }
+
+    async fn depart(&self, request: Request<proto::DepartRequest>) -> Reply<proto::Permit> {
+        self.answer(request, async |proto::DepartRequest { id, is_ahead, base, ticket }| {
+            Ok(self.permit(match is_ahead {
+                true => self.node.depart_ahead(parse(&id)?, base).await?,
+                false => self.node.depart(parse(&id)?, base.map(|base| Groundwork { base, ticket })).await?,
+            }))
+        })
+        .await
+    }
+
+    async fn hand_over(&self, request: Request<proto::Handover>) -> Reply<proto::Nothing> {
         self.answer(request, async |request| {
-            let (record, data) = self.node.offer(parse(&request.id)?).await?;
-            Ok(proto::Permit {
-                token: self.permits.issue(record.id),
-                record: record.for_peer().into(),
-                data,
-                address: String::new(),
+            self.node.hand_over(parse(&request.id)?, request.ticket, parse(&request.to)?).await?;
+            Ok(proto::Nothing {})
+        })
+        .await
+    }
+
+    async fn call_off(&self, request: Request<proto::CopyRequest>) -> Reply<proto::Whereabouts> {
+        self.answer(request, async |request| {
+            let handed_to =
+                self.node.call_off(parse(&request.pool)?, parse(&request.id)?, request.ticket, request.base).await?;
+            Ok(proto::Whereabouts { handed_to: handed_to.map(|pool| pool.to_string()) })
+        })
+        .await
+    }
+
+    async fn reserve(&self, request: Request<proto::Delivery>) -> Reply<proto::Nothing> {
+        self.answer(request, async |proto::Delivery { from, to, permit }| {
+            let permit = permit.unwrap_or_default();
+            let record = Record::from_peer(&permit.record).map_err(volume::Error::from)?;
+            self.node.reserve(parse(&to)?, record, permit.data, parse(&from)?).await?;
+            Ok(proto::Nothing {})
+        })
+        .await
+    }
+
+    async fn receive(&self, request: Request<proto::Delivery>) -> Reply<proto::Nothing> {
+        self.answer(request, async |proto::Delivery { from, to, permit }| {
+            let permit = permit.unwrap_or_default();
+            let arrival = Arrival { from: parse(&from)?, ticket: permit.ticket, base: permit.base };
+            self.node.receive(parse(&to)?, self.remote(permit)?, arrival).await?;
+            Ok(proto::Nothing {})
+        })
+        .await
+    }
+
+    async fn activate(&self, request: Request<proto::Handover>) -> Reply<proto::Outcome> {
+        self.answer(request, async |request| {
+            Ok(proto::Outcome {
+                is_done: self.node.activate(parse(&request.to)?, parse(&request.id)?, request.ticket).await?,
             })
+        })
+        .await
+    }
+
+    async fn discard(&self, request: Request<proto::CopyRequest>) -> Reply<proto::Outcome> {
+        self.answer(request, async |proto::CopyRequest { id, pool, ticket, is_settled, .. }| {
+            Ok(proto::Outcome { is_done: self.node.discard(parse(&pool)?, parse(&id)?, ticket, is_settled).await? })
+        })
+        .await
+    }
+
+    async fn find_copy(&self, request: Request<proto::ImageRequest>) -> Reply<proto::Findings> {
+        self.answer(request, async |request| {
+            let (copy, searched) = self.node.find_copy(parse(&request.id)?).await?;
+            Ok(proto::Findings {
+                copy: copy.map(Into::into),
+                searched: searched.iter().map(ToString::to_string).collect(),
+            })
+        })
+        .await
+    }
+
+    async fn forget(&self, request: Request<proto::ImageRequest>) -> Reply<proto::Nothing> {
+        self.answer(request, async |request| {
+            Ok(self.node.forget(parse(&request.id)?).await.map(|()| proto::Nothing {})?)
         })
         .await
     }
 
     async fn pull(&self, request: Request<proto::PullRequest>) -> Reply<Outgoing<proto::Chunk>> {
         let (node, proto::PullRequest { token, offset }) = (Arc::clone(&self.node), request.into_inner());
-        let id = self.permits.redeem(&token).ok_or_else(|| answered(Error::NoPermit))?;
+        let reading = self.permits.redeem(&token).ok_or_else(|| answered(Error::NoPermit))?;
         Ok(Response::new(outgoing(|chunks| async move {
-            let emit = move |Chunk { offset, data, checksum }| chunks.emit(proto::Chunk { offset, data, checksum });
-            Ok(node.send(id, offset, emit).await.map(|()| None)?)
+            let emit = move |Chunk { offset, data, zeros, checksum }| {
+                chunks.emit(proto::Chunk { offset, data, zeros, checksum })
+            };
+            Ok(node.send(reading, offset, emit).await.map(|()| None)?)
         })))
     }
 }

@@ -19,14 +19,21 @@ impl Cluster {
         source: ImageId,
         earlier: Option<&Earlier>,
     ) -> Result<Located> {
+        let exists = earlier.is_some_and(|earlier| earlier.exists);
+        if !exists {
+            // It may have moved.
+            self.get(source).await?;
+        }
         // A volume can be cut only where it lies, so a clone that goes elsewhere goes by way of a snapshot.
-        let carrier = (source.kind == Kind::Volume && source.pool != pool).then(|| SnapshotSpec {
+        let home = self.members.pool_of(source);
+        let carrier = (source.kind == Kind::Volume && home != pool).then(|| SnapshotSpec {
+            pool: home,
             is_transient: true,
             ..SnapshotSpec::of(source, format!("\u{1}for {} from {source}", Key::of(&spec.name)))
         });
         let attempt = async {
-            if earlier.is_some_and(|earlier| earlier.exists) {
-                return self.create_in(&*self.locate(pool).await?, pool, spec, None).await;
+            if exists {
+                return self.create_again(pool, spec).await;
             }
             if let Some(carrier) = &carrier {
                 self.take_snapshot(carrier, DEFAULT_MAX_FREEZE).await?;
@@ -34,7 +41,7 @@ impl Cluster {
             let source = carrier.as_ref().map_or(source, SnapshotSpec::id);
             let target = match source.kind {
                 Kind::Volume => self.locate_holder(source).await?,
-                Kind::Snapshot => self.locate_near(pool, |peer| peer.serves(source.pool)).await?,
+                Kind::Snapshot => self.locate_near(pool, |peer| peer.serves(home)).await?,
             };
             self.create_in(&target, pool, spec, Some(self.origin(source, &target).await?)).await
         };
@@ -58,8 +65,9 @@ impl Cluster {
     }
 
     async fn origin(&self, source: ImageId, target: &Peer) -> Result<Origin> {
-        let holder = self.locate(source.pool).await?;
-        if target.has(source.pool) {
+        let home = self.members.pool_of(source);
+        let holder = self.locate(home).await?;
+        if target.has(home) {
             return Ok(Origin::Local(source.to_string()));
         }
         let permit = ask!(holder, grant, proto::ImageRequest { id: source.to_string() }).await?;

@@ -55,7 +55,7 @@ pub fn barrier(mut steps: Streaming<GroupStep>, progress: Emitter<GroupProgress>
     })
 }
 
-/// A snapshot that this node has leave to pull from another.
+/// An image that this node has leave to pull from another.
 pub fn remote(permit: proto::Permit, tls: &Arc<Tls>) -> Result<Remote> {
     let record = Record::from_peer(&permit.record).map_err(crate::volume::Error::from)?;
     let peer = Peer::new(permit.address.clone(), None, network::channel(&permit.address, tls));
@@ -66,7 +66,7 @@ pub fn remote(permit: proto::Permit, tls: &Arc<Tls>) -> Result<Remote> {
             Ok(chunks) => chunks.map(move |chunk| chunk.map_err(|status| peer.error_of(&status))).boxed_local(),
             Err(error) => stream::iter([Err(error)]).boxed_local(),
         };
-        let unpack = |proto::Chunk { offset, data, checksum }| Chunk { offset, data, checksum };
+        let unpack = |proto::Chunk { offset, data, zeros, checksum }| Chunk { offset, data, zeros, checksum };
         let next = move || Some(runtime.block_on(chunks.next())?.map(unpack).map_err(|error: Error| error.to_string()));
         Box::new(std::iter::from_fn(next))
     };

@@ -1,4 +1,4 @@
-use crate::pool::Key;
+use crate::pool::{ImageId, Key, Kind};
 
 pub const TOPOLOGY_KEY: &str = "bowline.csi/node";
 /// With a shared pool's name, the key of the nodes that have it. A node that joins later thus reaches old volumes.
@@ -11,6 +11,11 @@ pub const LONGEST_SHARED_NAME: usize = 56;
 pub enum Reach {
     Node(String),
     SharedPool(String),
+    /// Those with the volume's own label. It is on `node` at present.
+    Following {
+        id: ImageId,
+        node: String,
+    },
 }
 
 impl Reach {
@@ -18,9 +23,18 @@ impl Reach {
     pub fn label(&self) -> (String, String) {
         match self {
             Self::Node(node) => (TOPOLOGY_KEY.into(), topology_value(node)),
+            Self::Following { id, .. } => (label_of(*id), "true".into()),
             Self::SharedPool(name) => (format!("{SHARED_KEY}{name}"), "true".into()),
         }
     }
+}
+
+pub fn label_of(id: ImageId) -> String {
+    format!("{}/{id}", crate::DRIVER_NAME)
+}
+
+pub fn volume_of_label(key: &str) -> Option<ImageId> {
+    ImageId::parse(Kind::Volume, key.strip_prefix(crate::DRIVER_NAME)?.strip_prefix('/')?)
 }
 
 pub fn is_shared_key(key: &str) -> bool {

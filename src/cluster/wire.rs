@@ -6,9 +6,9 @@ use std::time::Duration;
 use super::proto::snapshot_request::Member;
 use super::proto::{ailments, detach_request};
 use super::{Error, Result, proto};
-use crate::pool::{Group, Room};
+use crate::pool::{Group, Record, Room, Travellers};
 use crate::volume::{
-    self, Access, Ailment, Manner, PoolReport, RangeQuery, Severity, SizeRange, SnapshotSpec, Summary,
+    self, Access, Ailment, Copy, Manner, PoolReport, RangeQuery, Severity, SizeRange, SnapshotSpec, Summary,
 };
 
 pub fn parse<T: FromStr>(text: &str) -> Result<T> {
@@ -72,9 +72,9 @@ fn group(group: Option<proto::Group>) -> Result<Option<Group>> {
 }
 
 impl From<Summary> for proto::Image {
-    fn from(Summary { id, size, holders, departed, source, taken_at, group }: Summary) -> Self {
+    fn from(Summary { id, size, holders, departed, source, taken_at, group, follows }: Summary) -> Self {
         let (source, taken_at) = (source.map(|id| id.to_string()), taken_at.map(Into::into));
-        Self { id: id.to_string(), size, holders, departed, source, taken_at, group: group.map(Into::into) }
+        Self { id: id.to_string(), size, holders, departed, source, taken_at, group: group.map(Into::into), follows }
     }
 }
 
@@ -91,13 +91,15 @@ impl TryFrom<proto::Image> for Summary {
             source,
             taken_at,
             group: group(image.group)?,
+            follows: image.follows,
         })
     }
 }
 
 impl proto::SnapshotRequest {
     pub(super) fn new(specs: &[SnapshotSpec], max_freeze: Duration) -> Self {
-        let member = |SnapshotSpec { name, source, group, is_transient }| Member {
+        let member = |SnapshotSpec { name, source, pool, group, is_transient }| Member {
+            pool: pool.to_string(),
             name,
             source: source.to_string(),
             group: group.map(Into::into),
@@ -110,7 +112,13 @@ impl proto::SnapshotRequest {
     pub(super) fn unpack(self) -> Result<(Vec<SnapshotSpec>, Duration)> {
         let spec = |member: Member| {
             let Member { name, is_transient, .. } = member;
-            Ok(SnapshotSpec { name, source: parse(&member.source)?, group: group(member.group)?, is_transient })
+            Ok(SnapshotSpec {
+                name,
+                source: parse(&member.source)?,
+                pool: parse(&member.pool)?,
+                group: group(member.group)?,
+                is_transient,
+            })
         };
         Ok((self.members.into_iter().map(spec).collect::<Result<_>>()?, Duration::from_micros(self.max_freeze_micros)))
     }
@@ -158,18 +166,44 @@ impl From<ailments::Ailment> for Ailment {
 }
 
 impl From<PoolReport> for proto::PoolReport {
-    fn from(PoolReport { name, is_shared, id, room, problem }: PoolReport) -> Self {
+    fn from(PoolReport { name, is_shared, id, room, problem, travellers }: PoolReport) -> Self {
         let room = room.map(|Room { thick, thin, largest }| proto::pool_report::Room { thick, thin, largest });
-        Self { name, is_shared, id: id.map(|id| id.to_string()), room, problem }
+        let Travellers { guests, in_transit, ahead } = travellers;
+        let [guests, in_transit, ahead] =
+            [guests, in_transit, ahead].map(|ids| ids.iter().map(ToString::to_string).collect());
+        Self { name, is_shared, id: id.map(|id| id.to_string()), room, problem, guests, in_transit, ahead }
     }
 }
 
 impl TryFrom<proto::PoolReport> for PoolReport {
     type Error = Error;
 
-    fn try_from(proto::PoolReport { name, is_shared, id, room, problem }: proto::PoolReport) -> Result<Self> {
+    fn try_from(report: proto::PoolReport) -> Result<Self> {
+        let proto::PoolReport { name, is_shared, id, room, problem, guests, in_transit, ahead } = report;
         let room = room.map(|proto::pool_report::Room { thick, thin, largest }| Room { thick, thin, largest });
-        Ok(Self { name, is_shared, id: parse_optional(id)?, room, problem })
+        let [guests, in_transit, ahead] =
+            [guests, in_transit, ahead].map(|ids| ids.iter().map(|id| parse(id)).collect::<Result<_>>());
+        let travellers = Travellers { guests: guests?, in_transit: in_transit?, ahead: ahead? };
+        Ok(Self { name, is_shared, id: parse_optional(id)?, room, problem, travellers })
+    }
+}
+
+impl From<Copy> for proto::findings::Copy {
+    fn from(Copy { pool, record, allocated, idle, progress }: Copy) -> Self {
+        let (record, progress) = (record.for_peer().into(), progress.into_iter().flatten().collect());
+        Self { pool: pool.to_string(), record, allocated, idle_seconds: idle.as_secs(), progress }
+    }
+}
+
+impl TryFrom<proto::findings::Copy> for Copy {
+    type Error = Error;
+
+    fn try_from(
+        proto::findings::Copy { pool, record, allocated, idle_seconds, progress }: proto::findings::Copy,
+    ) -> Result<Self> {
+        let (record, idle) =
+            (Record::from_peer(&record).map_err(volume::Error::from)?, Duration::from_secs(idle_seconds));
+        Ok(Self { pool: parse(&pool)?, record, allocated, idle, progress: progress.try_into().ok() })
     }
 }
 

@@ -198,7 +198,7 @@ impl Controller for ControllerService {
         let name = parse::name(&request.name)?;
         let source = parse::GivenId::new(Kind::Volume, "source_volume_id", &request.source_volume_id)?;
         let max_freeze = parse::max_freeze(&request.parameters)?;
-        let taken = self.cluster.snapshot(&SnapshotSpec::of(source.existing()?, name), max_freeze).await?;
+        let taken = self.cluster.snapshot(SnapshotSpec::of(source.existing()?, name), max_freeze).await?;
         reply(proto::CreateSnapshotResponse { snapshot: Some(render::snapshot(&taken)) })
     }
 

@@ -11,7 +11,7 @@ use super::proto::volume_capability::access_mode::Mode as AccessMode;
 use super::proto::volume_content_source::Type as Source;
 use super::proto::{CapacityRange, Topology, TopologyRequirement, VolumeCapability, VolumeContentSource};
 use crate::block::MountOptions;
-use crate::cluster::{Locality, TOPOLOGY_KEY, is_shared_key};
+use crate::cluster::{Cursor, Locality, TOPOLOGY_KEY, is_shared_key};
 use crate::pool::{GroupId, ImageId, Kind};
 use crate::volume::{self, Access, Capability, Mode, Parameters, SizeRange};
 
@@ -244,9 +244,9 @@ pub fn only_at(topology: Option<&Topology>) -> Locality {
 }
 
 /// Where a page starts, and how many entries it may have.
-pub fn page(kind: Kind, token: &str, max_entries: i32) -> Result<(Option<ImageId>, Option<usize>), Status> {
+pub fn page(kind: Kind, token: &str, max_entries: i32) -> Result<(Option<Cursor>, Option<usize>), Status> {
     let most = usize::try_from(max_entries).map_err(|_| invalid("max_entries must not be negative"))?;
     let stale = || Status::aborted("starting_token is not one that was handed out; start again without it");
-    let after = (!token.is_empty()).then(|| ImageId::parse(kind, token).ok_or_else(stale)).transpose()?;
+    let after = (!token.is_empty()).then(|| Cursor::parse(kind, token).ok_or_else(stale)).transpose()?;
     Ok((after, (most > 0).then_some(most)))
 }

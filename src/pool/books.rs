@@ -58,6 +58,15 @@ pub(super) struct Terms {
     pub pending: u64,
     pub shares: bool,
     pub is_temporary: bool,
+    /// Nothing moves into or out of a shared pool.
+    #[serde(skip)]
+    pub transit: Option<Transit>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Transit {
+    Passing,
+    Ahead,
 }
 
 #[derive(Clone, Copy, Default)]

@@ -30,6 +30,8 @@ pub enum Part {
     Draft,
     Record,
     Spare,
+    /// An empty file, which says that the image has moved to another pool.
+    Left,
 }
 
 fn name_of(id: ImageId, part: Part) -> String {
@@ -38,6 +40,7 @@ fn name_of(id: ImageId, part: Part) -> String {
         Part::Draft => "draft",
         Part::Record => "json",
         Part::Spare => "spare",
+        Part::Left => "left",
     };
     format!("{id}.{extension}")
 }
@@ -92,7 +95,7 @@ impl Directory {
     pub fn path_of(&self, id: ImageId, part: Part) -> PathBuf {
         match (&self.folders, part) {
             (None, _) => self.path.join(name_of(id, part)),
-            (Some(_), Part::Record | Part::Spare) => self.path.join(folder_name(id)),
+            (Some(_), Part::Record | Part::Spare | Part::Left) => self.path.join(folder_name(id)),
             (Some(_), Part::Image | Part::Draft) => self.path.join(folder_name(id)).join(name_of(id, part)),
         }
     }

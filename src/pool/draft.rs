@@ -40,11 +40,16 @@ impl Pool {
     pub fn resume(&self, wanted: &Record, data: u64) -> Result<Option<(Draft<'_>, u64)>> {
         let Some(mut record) = super::stored_record(&self.directory, wanted.id)? else { return Ok(None) };
         let Some(progress) = record.progress.take().filter(|_| record == *wanted) else { return Ok(None) };
+        Ok(self.reopen(record, data)?.map(|draft| (draft, progress)))
+    }
+
+    /// Takes up the draft that `record` is now to describe. One in transit stays until it is deleted.
+    pub fn reopen(&self, record: Record, data: u64) -> Result<Option<Draft<'_>>> {
         let Some(file) = self.directory.file(record.id, Part::Draft, OFlags::RDWR)? else { return Ok(None) };
-        let remains = Remains { pool: self, id: record.id, are_kept: false };
-        let draft = Draft { pool: self, record, image: file.into(), remains };
+        let remains = Remains { pool: self, id: record.id, are_kept: record.is_in_transit() };
+        let draft = Draft { pool: self, record: Record { progress: None, ..record }, image: file.into(), remains };
         draft.promise(data)?;
-        Ok(Some((draft, progress)))
+        Ok(Some(draft))
     }
 
     /// Drafts that were set aside and snapshots that were made for a clone, if untouched since `limit`.
@@ -52,16 +57,11 @@ impl Pool {
         let is_old = |id: &ImageId| match self.is_shared() {
             // A draft there is either in its maker's turn or left over.
             true => self.record(*id).is_ok_and(|record| record.and_then(|record| record.taken_at) < Some(limit)),
-            false => {
-                let record = self.directory.metadata(*id, Part::Record).ok().flatten();
-                record.and_then(|file| file.modified().ok()).is_some_and(|modified| modified < limit)
-            }
+            false => self.idle_time(*id).is_ok_and(|idle| SystemTime::now() - idle < limit),
         };
         self.ledger
-            .terms()
-            .into_iter()
-            .filter(|(_, terms)| terms.is_temporary)
-            .map(|(id, _)| id)
+            .terms_where(|_, terms| terms.is_temporary && terms.transit.is_none())
+            .into_keys()
             .filter(is_old)
             .collect()
     }
@@ -102,7 +102,7 @@ impl Draft<'_> {
     }
 
     /// Keeps the draft, as far as its last checkpoint.
-    pub fn set_aside(mut self) {
+    pub fn set_aside(&mut self) {
         self.remains.are_kept = !self.pool.is_shared();
     }
 

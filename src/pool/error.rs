@@ -22,6 +22,8 @@ pub enum Error {
     OtherKind { path: PathBuf, is_shared: bool },
     #[error("{path:?} cannot be a shared pool: {cause}")]
     Unshareable { path: PathBuf, cause: String },
+    #[error("{} {} has moved to another pool, or is on its way", .0.kind, .0)]
+    Elsewhere(ImageId),
     #[error("another node is working on {0}; try again when it has finished")]
     Contended(ImageId),
     #[error("{0:?} is not a mount point; mount the pool's disk there")]

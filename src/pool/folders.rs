@@ -6,7 +6,7 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, Read};
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
@@ -23,7 +23,7 @@ use crate::os::{Context, if_exists};
 const TURNS: &str = "turns";
 /// Given up when the disk is full, so that records can still be written.
 const BALLAST: &str = "ballast";
-const BALLAST_SIZE: usize = 1 << 20;
+const BALLAST_SIZE: u64 = 1 << 20;
 
 pub struct Folders {
     top: File,
@@ -78,8 +78,20 @@ impl Folders {
     }
 
     pub fn take_on_ballast(&self) {
-        let file = self.open_in_top(BALLAST, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL);
-        _ = file.and_then(|mut file| file.write_all(&vec![0xB0; BALLAST_SIZE]));
+        let top_up = |mut file: File| {
+            let missing = BALLAST_SIZE.saturating_sub(file.metadata()?.len());
+            // Random, so that a server which compresses has to keep it.
+            io::copy(&mut File::open("/dev/urandom")?.take(missing), &mut file)
+        };
+        _ = self.open_in_top(BALLAST, OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND).and_then(top_up);
+    }
+
+    /// Fails if another node has changed the record since this one's turn began, and so the turn was lost.
+    pub fn check_turn(&self, id: ImageId) -> Result<()> {
+        let found = self.in_turn.lock().get(&id).cloned();
+        let Some(Found { folder: Some(folder), generation }) = found else { return Ok(()) };
+        let newest = Generations(&folder).newest().doing(format_args!("read the record of {id}"))?;
+        if newest == generation { Ok(()) } else { Err(Error::Contended(id)) }
     }
 
     pub fn take_turn(&self, id: ImageId) -> Result<SharedTurn<'_>> {

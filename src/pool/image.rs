@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 use std::os::unix::fs::{FileExt, MetadataExt};
 
 use rustix::fs::{Advice, FallocateFlags, OFlags};
@@ -72,6 +72,10 @@ impl Pool {
                 }
             }
         }
+        // A lock that was had only after a stall fences nothing that was decided before it.
+        if let Some(folders) = self.directory.folders.as_ref().filter(|_| lock != Lock::Shared) {
+            folders.check_turn(id)?;
+        }
         Ok(Image(file))
     }
 
@@ -100,7 +104,7 @@ impl Image {
     }
 
     pub(super) fn shorten(&self, size: u64) -> Result<()> {
-        Ok(self.set_len(size).and_then(|()| self.sync_all()).doing("undo the growth of the image")?)
+        Ok(self.set_len(size).and_then(|()| self.sync_all()).doing("shorten the image")?)
     }
 
     pub(super) fn fill_holes(&self, size: u64) -> Result<()> {
@@ -140,22 +144,23 @@ impl Image {
         Ok(true)
     }
 
-    /// Turns everything back into zeros. A thick image keeps its blocks meanwhile, where the filesystem can.
-    pub fn erase(&self, size: u64, provisioning: Provisioning) -> Result<()> {
-        let clear = |how| rustix::fs::fallocate(&self.0, how | FallocateFlags::KEEP_SIZE, 0, size);
+    /// Turns a range back into zeros. A thick image keeps its blocks meanwhile, where the filesystem can.
+    pub fn erase(&self, range: Range<u64>, provisioning: Provisioning) -> Result<()> {
+        let clear =
+            |how| rustix::fs::fallocate(&self.0, how | FallocateFlags::KEEP_SIZE, range.start, range.end - range.start);
         if provisioning == Provisioning::Thick && clear(FallocateFlags::ZERO_RANGE).is_ok() {
             return Ok(());
         }
-        let write_zeros = |range: std::io::Result<std::ops::Range<u64>>| {
+        let write_zeros = |range: std::io::Result<Range<u64>>| {
             let range = range?;
             (&self.0).seek(SeekFrom::Start(range.start))?;
             std::io::copy(&mut std::io::repeat(0).take(range.end - range.start), &mut &self.0).map(drop)
         };
         let erased = match clear(FallocateFlags::PUNCH_HOLE) {
-            Err(Errno::OPNOTSUPP) => data_ranges(self, 0..size).try_for_each(write_zeros),
+            Err(Errno::OPNOTSUPP) => data_ranges(self, range.clone()).try_for_each(write_zeros),
             punched => punched.map_err(Into::into),
         };
-        Ok(erased.doing("erase an unfinished filesystem")?)
+        Ok(erased.doing("zero the image")?)
     }
 
     /// Makes buffered writes durable and drops their pages, which would only slow direct I/O down.

@@ -6,6 +6,7 @@
 //! images/ID.json       its record
 //! images/ID.spare      the previous record, and the room for the next
 //! images/ID.draft      an image that is still being made
+//! images/ID.left       an image that was made here has moved to another pool
 //! ```
 //!
 //! A shared pool has a folder for each image, and a little more:
@@ -31,6 +32,7 @@ mod identity;
 mod image;
 mod locks;
 mod network;
+mod passage;
 mod record;
 mod recovery;
 mod sharing;
@@ -53,6 +55,7 @@ pub use folders::SharedTurn;
 pub use id::{GroupId, ImageId, Key, Kind, PoolId};
 use identity::Identity;
 pub use image::{Image, Lock};
+pub use passage::{Arrival, Passage, Travellers};
 pub use record::{Claim, Content, Departure, FORMAT, Group, Holder, Layout, Overrun, Provisioning, Record};
 use space::Ledger;
 pub use space::{Reserve, Room};
@@ -192,10 +195,13 @@ impl Pool {
             .doing("write to the pool")?)
     }
 
-    /// Gives `None` only if neither a record nor an image is there.
+    /// Gives `None` only if neither a record nor an image is there, and the image cannot be in another pool.
     pub fn record(&self, id: ImageId) -> Result<Option<Record>> {
-        self.retry_recovery(id)?;
-        Ok(stored_record(&self.directory, id)?.filter(Record::is_present))
+        match self.copy_record(id)? {
+            Some(record) if record.is_present() => Ok(Some(record)),
+            None if !self.may_be_elsewhere(id)? => Ok(None),
+            _ => Err(Error::Elsewhere(id)),
+        }
     }
 
     /// Replaces the record, durably and in one step. This needs no free space.
@@ -227,11 +233,23 @@ impl Pool {
     pub fn delete(&self, id: ImageId) -> Result<()> {
         let Some(record) = stored_record(&self.directory, id)? else { return self.remove(id) };
         let lock = self.open_image(id, Lock::Exclusive)?;
+        if record.is_present() {
+            self.forget_departure(id)?;
+        }
         if !record.deleted {
-            self.commit(&Record { deleted: true, ..record })?;
+            let tombstone = Record { deleted: true, ..record };
+            match (self.commit(&tombstone), &lock) {
+                // A shared record needs a new block, which on a full disk the image itself has to give.
+                (Err(Error::Os(error)), Some(image))
+                    if self.is_shared() && matches!(error.errno(), Some(Errno::NOSPC | Errno::DQUOT)) =>
+                {
+                    image.shorten(0).and_then(|()| self.commit(&tombstone))?;
+                }
+                (committed, _) => committed?,
+            }
         }
         drop(lock);
-        self.remove(id)
+        self.remove(id).inspect(|()| self.directory.folders.iter().for_each(folders::Folders::take_on_ballast))
     }
 
     /// Removes whatever files `id` has. The record goes last, so that an image never lacks one.

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{Error, GroupId, ImageId, Kind};
+use super::{Error, GroupId, ImageId, Kind, Passage};
 use crate::block::Filesystem;
 
 /// The version of `pool.json` and of records. Anything newer is refused and left alone.
@@ -32,6 +32,11 @@ pub struct Record {
     pub taken_at: Option<SystemTime>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub group: Option<Group>,
+    /// The volume moves to whichever node it is attached on.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub follows: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub passage: Option<Passage>,
     /// The image may share blocks with another, and then needs new ones to be rewritten.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub shares: bool,
@@ -157,6 +162,8 @@ impl Record {
             source: None,
             taken_at: None,
             group: None,
+            follows: false,
+            passage: None,
             shares: false,
             read_only: false,
             transient: false,
@@ -189,8 +196,9 @@ impl Record {
         self.attachments().find(|holder| holder.node == node)
     }
 
-    pub(super) fn is_present(&self) -> bool {
-        !self.deleted && self.progress.is_none()
+    /// Whether this is the one copy that counts.
+    pub fn is_present(&self) -> bool {
+        !self.deleted && self.progress.is_none() && !self.is_in_transit()
     }
 
     /// Whether the image is never to be written.

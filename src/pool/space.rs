@@ -103,13 +103,14 @@ impl Ledger {
 
     /// Those of every image in this pool.
     pub fn terms(&self) -> BTreeMap<ImageId, Terms> {
+        self.terms_where(|_, _| true)
+    }
+
+    pub fn terms_where(&self, is_wanted: impl Fn(ImageId, &Terms) -> bool) -> BTreeMap<ImageId, Terms> {
         let books = self.disk.books.lock();
-        books
-            .promises
-            .iter()
-            .filter(|(_, promise)| self.is_own(promise))
-            .map(|(id, promise)| (*id, promise.terms))
-            .collect()
+        let wanted =
+            books.promises.iter().filter(|(id, promise)| self.is_own(promise) && is_wanted(**id, &promise.terms));
+        wanted.map(|(id, promise)| (*id, promise.terms)).collect()
     }
 
     fn booked(&self, id: ImageId) -> Option<Promise> {
@@ -144,7 +145,7 @@ impl Ledger {
     /// An image that is never written is owed nothing.
     fn promise(&self, record: &Record) -> Promise {
         let is_temporary = record.transient || record.progress.is_some();
-        let mut terms = Terms { shares: record.shares, is_temporary, ..Terms::default() };
+        let mut terms = Terms { shares: record.shares, is_temporary, transit: record.transit(), ..Terms::default() };
         if !record.is_sealed() {
             (terms.provisioning, terms.size) = (record.layout.provisioning, record.size);
         }

@@ -116,6 +116,7 @@ impl Volume<'_> {
             }
             record.holders.retain(|other| is_shared && other.node != holder.node);
             record.holders.push(holder);
+            record.passage = None;
         })
     }
 
@@ -179,7 +180,7 @@ impl Volume<'_> {
         if !read_only {
             self.pool.replenish(&self.record, &image);
         }
-        let owner = self.pool.is_shared().then_some(self.node.devices.owner);
+        let owner = (self.pool.is_shared() || self.record.follows).then_some(self.node.devices.owner);
         let device = self.node.devices.map(id, &image, Mapping { sector_size, read_only, discard, owner })?;
         failpoint::reached("device.mapped");
         if !device.has_direct_io() {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::{Error, Node, Result};
 use crate::block::{delta, extents};
 use crate::os::Context;
-use crate::pool::ImageId;
+use crate::pool::{Image, ImageId, Pool, Record};
 
 const DEFAULT_BATCH: usize = 4096;
 /// Keeps a message well under the 4 MiB that gRPC clients accept.
@@ -22,6 +22,19 @@ pub struct RangeQuery {
     pub batch: usize,
 }
 
+/// Where two images of one pool differ, ascending.
+pub(super) fn differences<'a>(
+    pool: &Pool,
+    (earlier, base): &'a (Record, Image),
+    (later, image): &'a (Record, Image),
+    within: Range<u64>,
+) -> Box<dyn Iterator<Item = std::io::Result<Range<u64>>> + 'a> {
+    match earlier.shares && later.shares && pool.abilities().maps_extents {
+        true => Box::new(delta::coalesce(delta::by_extents(base, image, within))),
+        false => Box::new(delta::coalesce(delta::by_content(base, image, within))),
+    }
+}
+
 impl Node {
     /// Hands `emit` the snapshot's size and the ranges, ascending and at least once, until it gives false.
     pub async fn ranges(
@@ -29,24 +42,22 @@ impl Node {
         RangeQuery { target, base, start, batch }: RangeQuery,
         emit: impl Fn(u64, Vec<Range<u64>>) -> bool + Send + 'static,
     ) -> Result<()> {
-        self.read_at_length(target.pool, move |_, pool| {
+        self.read_at_length(target, move |_, pool| {
             let open = |id| pool.open_to_read(id)?.ok_or(Error::NotFound(id));
-            let ((record, image), base) = (open(target)?, base.map(open).transpose()?);
+            let (target, base) = (open(target)?, base.map(open).transpose()?);
+            let (record, image) = &target;
             if start > record.size {
                 return Err(Error::PastTheEnd { offset: start, size: record.size });
             }
             let within = start..record.size;
-            let ranges: Box<dyn Iterator<Item = _>> = match &base {
-                None => Box::new(extents::data_ranges(&image, within)),
+            let ranges = match &base {
+                None => Box::new(delta::coalesce(extents::data_ranges(image, within))),
                 Some((base, _)) if base.source != record.source => return Err(Error::UnrelatedSnapshots),
-                Some((earlier, base)) if earlier.shares && record.shares && pool.abilities().maps_extents => {
-                    Box::new(delta::by_extents(base, &image, within))
-                }
-                Some((_, base)) => Box::new(delta::by_content(base, &image, within)),
+                Some(base) => differences(pool, base, &target, within),
             };
 
             let most = if batch == 0 { DEFAULT_BATCH } else { batch.min(LARGEST_BATCH) };
-            let mut ranges = delta::coalesce(ranges).peekable();
+            let mut ranges = ranges.peekable();
             loop {
                 let found = ranges.by_ref().take(most).collect::<Result<_, _>>().doing("map the snapshot")?;
                 if !emit(record.size, found) || ranges.peek().is_none() {

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use super::departure::BASE_KEPT_FOR;
 use super::slot::Slot;
-use super::{Error, Node, Origin, Result, Summary, Volume, VolumeSpec};
+use super::{Error, Node, Origin, Parameters, Result, Summary, Volume, VolumeSpec};
 use crate::block::mkfs;
 use crate::pool::{ImageId, Key, Kind, Pool, PoolId, Record};
 
@@ -13,14 +14,21 @@ const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
 
 impl Node {
     /// Makes the volume in `pool`, or finds that an earlier call did.
-    pub async fn create(self: &Arc<Self>, pool: PoolId, spec: VolumeSpec, origin: Option<Origin>) -> Result<Summary> {
+    pub async fn create(
+        self: &Arc<Self>,
+        pool: PoolId,
+        mut spec: VolumeSpec,
+        origin: Option<Origin>,
+    ) -> Result<Summary> {
         let id = ImageId { kind: Kind::Volume, pool, key: Key::of(&spec.name) };
         let turn = self.take_turn(id)?;
         let is_pulled = matches!(origin, Some(Origin::Remote(_)));
         let pull =
-            if is_pulled { Arc::clone(&self.slot_of(pool).await?.pulls).acquire_owned().await.ok() } else { None };
-        self.in_pool(pool, move |node, pool| {
+            if is_pulled { Arc::clone(&self.home_slot(id).await?.pulls).acquire_owned().await.ok() } else { None };
+        self.at_home(id, move |node, pool| {
             let (_held, _shared_turn) = ((turn, pull), pool.take_turn(id)?);
+            // In a shared pool a volume is on every node already.
+            spec.parameters.follows &= !pool.is_shared();
             if spec.needs_shared_pool && !pool.is_shared() {
                 return Err(Error::NotShared);
             }
@@ -32,7 +40,8 @@ impl Node {
                 (None, None, None) => {
                     let (size, layout) = spec.plan()?;
                     layout.filesystem.map_or(Ok(()), mkfs::check_installed)?;
-                    let record = Record { claim: spec.parameters.claim, ..Record::blank(id, spec.name, size, layout) };
+                    let Parameters { claim, follows, .. } = spec.parameters;
+                    let record = Record { claim, follows, ..Record::blank(id, spec.name, size, layout) };
                     pool.draft(record, 0)?.finish()?
                 }
             };
@@ -55,11 +64,14 @@ impl Node {
         spec.difference_from(&record).map_or_else(|| Ok(Some(record)), |difference| Err(taken(difference)))
     }
 
-    /// The id and name of the pool where an image of this name is, or is being made. This does no I/O.
+    /// If an image of this name is here or is being made: the pool that its id names, and the name of the one
+    /// that has it. This does no I/O.
     pub fn pool_with(&self, kind: Kind, key: Key) -> Option<(PoolId, &str)> {
         self.slots.iter().find_map(|slot| {
             let pool = slot.last_seen()?;
-            pool.has(ImageId { kind, pool: pool.id(), key }).then(|| (pool.id(), slot.settings.name.as_str()))
+            let guest = || pool.travellers().guests.into_iter().find(|id| (id.kind, id.key) == (kind, key));
+            let id = Some(ImageId { kind, pool: pool.id(), key }).filter(|id| pool.has(*id)).or_else(guest)?;
+            Some((id.pool, slot.settings.name.as_str()))
         })
     }
 
@@ -72,6 +84,11 @@ impl Node {
                 for id in self.look_at(slot, look).await.unwrap_or_default() {
                     let remove = move |_: &Self, pool: &Pool| match pool.record(id)? {
                         Some(record) if !record.transient => Ok(()),
+                        Some(Record { passage: Some(_), source: Some(volume), .. })
+                            if pool.has(volume) && pool.idle_time(id)? < BASE_KEPT_FOR =>
+                        {
+                            Ok(())
+                        }
                         _ => Ok(pool.delete(id)?),
                     };
                     let outcome = self.in_turn(id, remove).await;
@@ -90,6 +107,7 @@ impl Node {
             {
                 return Err(Error::AttachedTo(holder.node.clone()));
             }
+            node.drop_base(pool, id);
             Ok(pool.delete(id)?)
         })
         .await

@@ -146,6 +146,18 @@ impl<'a> Cut<'a> {
         self.check_unwritten().map(|()| is_whole)
     }
 
+    /// Copies the image while it may be written. `let_go` is called if the rest needs nothing of the volume.
+    pub fn take_as_it_comes(mut self, let_go: impl FnOnce()) -> Result<Draft<'a>> {
+        (self.mount, self.device) = (None, None);
+        if !self.reflinks() {
+            // Without its lock, too.
+            self.image = self.source.pool.image(&self.source.record, Lock::None)?;
+            let_go();
+        }
+        self.take(None)?;
+        self.settle()
+    }
+
     /// Books the blocks that the source now shares. It may have written more since room was found.
     pub fn settle(self) -> Result<Draft<'a>> {
         if self.reflinks() {
@@ -241,7 +253,7 @@ impl Volume<'_> {
 
     /// A copy of a btrfs cannot get its own id before its log is replayed, and cannot be mounted beside
     /// its source to replay it. So the log of a btrfs that crashed is replayed here, before it is copied.
-    fn replay_btrfs_log(&self, device: Option<&LoopDevice>) -> Result<()> {
+    fn replay_btrfs_log(&mut self, device: Option<&LoopDevice>) -> Result<()> {
         let is_raw = self.record.holders.iter().any(|holder| holder.raw);
         if self.record.content != Content::Filesystem(Filesystem::Btrfs)
             || is_raw
@@ -251,9 +263,12 @@ impl Volume<'_> {
             return Ok(());
         }
         let image = self.pool.image(&self.record, if device.is_some() { Lock::None } else { Lock::Exclusive })?;
+        if !btrfs::has_log(&image)? {
+            return Ok(());
+        }
+        self.stay()?;
         let replay = |device: &LoopDevice| Mount::new(Filesystem::Btrfs, device, &MountOptions::default()).map(drop);
         Ok(match device {
-            _ if !btrfs::has_log(&image)? => Ok(()),
             Some(device) => replay(device),
             None => self.node.devices.supply.map_briefly(&image, self.record.layout.sector_size, replay),
         }?)

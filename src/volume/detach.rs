@@ -32,7 +32,7 @@ impl Node {
         from: Option<String>,
         manner: Manner,
     ) -> Result<()> {
-        self.in_slot(id.pool, move |node, pool| {
+        self.in_slot(self.home_slot(id).await?, move |node, pool| {
             let _turn = turn;
             // A dead filesystem cannot be mounted afresh while a loop device holds it.
             if pool.is_err()

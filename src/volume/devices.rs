@@ -19,7 +19,7 @@ use crate::pool::{ImageId, Key};
 
 pub(super) struct Devices {
     pub supply: Arc<LoopSupply>,
-    /// The mark on this node's devices for shared pools.
+    /// The mark on this node's devices for volumes that change nodes.
     pub owner: Owner,
     hints: Mutex<HashMap<ImageId, Hints>>,
 }

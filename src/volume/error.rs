@@ -58,7 +58,7 @@ pub enum Error {
     LockLives(String),
     #[error(
         "node {node:?} never confirmed its detach, and this pool's locks do not fence; make sure that the node is off, \
-         and then give it the taint node.kubernetes.io/out-of-service or run `bowline force-detach {id}`"
+         and then give it the taint node.kubernetes.io/out-of-service or run `bowline force-detach {id} --node {node}`"
     )]
     AwaitsWord { node: String, id: ImageId },
     #[error(
@@ -124,6 +124,10 @@ pub enum Error {
     Sealed,
     #[error("the transfer stopped at byte {position}, and goes on from there when the call is repeated: {cause}")]
     TransferBroken { position: u64, cause: String },
+    #[error("the move was called off: the volume was attached, grown, deleted or moved meanwhile")]
+    MoveCalledOff,
+    #[error("the draft of {0} is missing, though its source has handed it over; the source still has the data")]
+    DraftMissing(ImageId),
     #[error("the filesystem has shut down after an error; restart its pod, so that it is mounted afresh")]
     ShutDown,
     #[error("the two snapshots are not of the same volume")]

@@ -9,7 +9,7 @@ use super::{Error, Manner, Node, Result};
 use crate::block::mount::{Source, unmount_lazily};
 use crate::block::{self, LoopDevice, Mount, freeze};
 use crate::failpoint;
-use crate::pool::{ImageId, Pool};
+use crate::pool::{Departure, ImageId, Pool};
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -36,7 +36,10 @@ impl Node {
         let mount = mounts.first().map(|(path, _)| Mount::at(path)).transpose()?.flatten();
         let filesystem = mount.filter(|(_, source)| matches!(source, Source::Filesystem(_))).map(|(mount, _)| mount);
         filesystem.iter().for_each(Mount::shut_down);
-        devices.into_iter().try_for_each(block::LoopNumber::sever)?;
+        // Older kernels will not shrink a device that has pages cached. It is read-only then, and its lock still holds.
+        for error in devices.into_iter().filter_map(|number| number.sever().err()) {
+            tracing::debug!(%error, "the device is not cut off");
+        }
         failpoint::reached("device.severed");
         if let Some(mount) = filesystem {
             tracing::warn!(%id, "the volume was detached while it was mounted, so its filesystem is shut down");
@@ -72,8 +75,10 @@ impl Node {
             if let Some((generation, pool)) = news.ok().filter(|(generation, _)| dealt_with != Some(*generation)) {
                 let mut held = self.attached.lock().clone();
                 held.extend(self.devices.volumes());
-                let outcomes =
-                    held.into_iter().filter(|id| id.pool == pool.id()).map(|id| self.clear_if_detached(&pool, id));
+                let outcomes = held
+                    .into_iter()
+                    .filter(|id| id.pool == pool.id())
+                    .map(|id| self.clear_if_detached(slot, &pool, id));
                 let failures =
                     outcomes.filter_map(Result::err).inspect(|error| tracing::debug!(%error, "not cleared yet"));
                 dealt_with = (failures.count() == 0).then_some(generation);
@@ -82,17 +87,22 @@ impl Node {
         }
     }
 
-    fn clear_if_detached(&self, pool: &Pool, id: ImageId) -> Result<()> {
-        let is_attached =
-            || Ok::<_, Error>(pool.record(id)?.is_some_and(|record| record.attachment_on(self.id()).is_some()));
+    fn clear_if_detached(&self, slot: &Slot, pool: &Pool, id: ImageId) -> Result<()> {
+        let own_entry = || {
+            let holders = slot.heed(|| Ok(pool.record(id)))??.map(|record| record.holders).unwrap_or_default();
+            Ok::<_, Error>(holders.into_iter().find(|holder| holder.node == self.id()).map(|own| own.departure))
+        };
         // An orderly detach may have just finished, and its caller's next call must not find the turn taken.
-        if is_attached()? || !self.attached.lock().contains(&id) && !self.devices.is_mapped(id) {
+        if own_entry()? == Some(None) || !self.attached.lock().contains(&id) && !self.devices.is_mapped(id) {
             return Ok(());
         }
         // Only a call with this turn can attach it here again.
         let _turn = self.take_turn(id)?;
-        if is_attached()? {
-            return Ok(());
+        match own_entry()? {
+            Some(None) => return Ok(()),
+            // Nobody has taken over, and nobody has vouched that this node writes no more.
+            Some(Some(Departure::Unconfirmed)) => self.flush(id),
+            Some(Some(Departure::Forced)) | None => {}
         }
         self.evict(pool, id)?;
         let _shared_turn = pool.take_turn(id)?;

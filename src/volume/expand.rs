@@ -19,6 +19,7 @@ impl Node {
                 if volume.record.read_only {
                     return Err(Error::Sealed);
                 }
+                volume.stay()?;
                 volume.pool.grow(&mut volume.record, size)?;
             }
             volume.resized_device()?;

@@ -78,7 +78,7 @@ impl Volume<'_> {
             Content::Blank if image.looks_blank(size)? => self.update(|record| record.content = Content::Formatting)?,
             Content::Formatting if is_shared => {}
             Content::Formatting => {
-                image.erase(size, layout.provisioning)?;
+                image.erase(0..size, layout.provisioning)?;
                 self.pool.replenish(&self.record, &image);
             }
             _ => return Err(Error::NotBlank(self.record.id)),

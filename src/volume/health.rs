@@ -59,8 +59,8 @@ impl Node {
             }
             Ok(())
         };
-        match async { self.look_at(&self.slot_of(id.pool).await?, check).await }.await {
-            Err(error @ Error::NotFound(_)) => Err(error),
+        match async { self.look_at(&self.home_slot(id).await?, check).await }.await {
+            Err(error @ (Error::NotFound(_) | Error::Pool(pool::Error::Elsewhere(_)))) => Err(error),
             outcome => Ok(outcome.err().map(Ailment::from)),
         }
     }

@@ -10,7 +10,7 @@ use super::devices::shows;
 use super::{Access, Error, Node, Parameters, Result};
 use crate::block::Mount;
 use crate::block::mount::Source;
-use crate::pool::{Group, ImageId, Kind, Pool, PoolId, Record, Room};
+use crate::pool::{self, Group, ImageId, Kind, Pool, PoolId, Record, Room, Travellers};
 
 /// What the controller needs to know of a volume or snapshot.
 #[derive(Clone, Debug)]
@@ -24,10 +24,11 @@ pub struct Summary {
     pub source: Option<ImageId>,
     pub taken_at: Option<SystemTime>,
     pub group: Option<Group>,
+    pub follows: bool,
 }
 
 impl From<Record> for Summary {
-    fn from(Record { id, size, holders, source, taken_at, group, .. }: Record) -> Self {
+    fn from(Record { id, size, holders, source, taken_at, group, follows, .. }: Record) -> Self {
         let nodes = |has_left| {
             holders
                 .iter()
@@ -35,7 +36,7 @@ impl From<Record> for Summary {
                 .map(|holder| holder.node.clone())
                 .collect()
         };
-        Self { id, size, holders: nodes(false), departed: nodes(true), source, taken_at, group }
+        Self { id, size, holders: nodes(false), departed: nodes(true), source, taken_at, group, follows }
     }
 }
 
@@ -48,6 +49,7 @@ pub struct PoolReport {
     pub room: Option<Room>,
     /// Why the pool is out of reach, if it was looked at and is.
     pub problem: Option<String>,
+    pub travellers: Travellers,
 }
 
 /// What someone wants of a volume, or of a copy of it.
@@ -82,13 +84,20 @@ impl Node {
                 Ok(None)
             };
             let problem = room.as_ref().err().map(ToString::to_string);
-            PoolReport { name, is_shared: slot.is_shared(), id: slot.id(), room: room.unwrap_or_default(), problem }
+            PoolReport {
+                name,
+                is_shared: slot.is_shared(),
+                id: slot.id(),
+                room: room.unwrap_or_default(),
+                problem,
+                travellers: slot.travellers(),
+            }
         });
         join_all(reports).await
     }
 
     pub async fn get(self: &Arc<Self>, id: ImageId) -> Result<Summary> {
-        self.in_pool(id.pool, move |_, pool| Ok(pool.record(id)?.ok_or(Error::NotFound(id))?.into())).await
+        self.at_home(id, move |_, pool| Ok(pool.record(id)?.ok_or(Error::NotFound(id))?.into())).await
     }
 
     /// Up to `most` images of one pool, in order of id, and copied from `source` if that is given.
@@ -121,10 +130,20 @@ impl Node {
     fn summarise(&self, pool: &Pool, id: ImageId) -> Option<Summary> {
         match pool.record(id) {
             Ok(record) => record.filter(|record| !record.transient).map(Summary::from),
+            Err(pool::Error::Elsewhere(_)) => None,
             Err(_) => {
                 let is_attached = self.devices.is_mapped(id) || self.attached.lock().contains(&id);
                 let holders = is_attached.then(|| self.id().into()).into_iter().collect();
-                Some(Summary { id, size: 0, holders, departed: Vec::new(), source: None, taken_at: None, group: None })
+                Some(Summary {
+                    id,
+                    size: 0,
+                    holders,
+                    departed: Vec::new(),
+                    source: None,
+                    taken_at: None,
+                    group: None,
+                    follows: false,
+                })
             }
         }
     }
@@ -136,12 +155,12 @@ impl Node {
         Needs { accesses, shared_pool, sector_size }: Needs,
         parameters: Option<Parameters>,
     ) -> Result<Option<String>> {
-        let in_pool = self.slot_of(id.pool).await?.settings.name.clone();
-        self.in_pool(id.pool, move |_, pool| {
+        let in_pool = self.home_slot(id).await?.settings.name.clone();
+        self.at_home(id, move |_, pool| {
             let record = pool.record(id)?.ok_or(Error::NotFound(id))?;
             let difference = parameters.and_then(|parameters| {
                 let elsewhere = (parameters.pool != in_pool).then(|| format!("the pool {in_pool:?}"));
-                elsewhere.or_else(|| parameters.difference_from(&record.layout))
+                elsewhere.or_else(|| parameters.difference_from(&record, pool.is_shared()))
             });
             let other_sectors = sector_size.is_some_and(|size| size != record.layout.sector_size);
             let difference =

@@ -2,10 +2,12 @@
 //!
 //! Every operation observes, compares and then acts, so it can be repeated after any interruption.
 
+mod arrival;
 mod attach;
 mod changes;
 mod create;
 mod cut;
+mod departure;
 mod detach;
 mod devices;
 mod error;
@@ -24,9 +26,11 @@ mod snapshot;
 mod stage;
 mod transfer;
 
+pub use arrival::Copy;
 pub use attach::Attachment;
 pub use changes::RangeQuery;
 pub use cut::{Barrier, DEFAULT_MAX_FREEZE};
+pub use departure::Groundwork;
 pub use detach::Manner;
 pub use error::{Error, Result};
 pub use health::{Ailment, Severity};
@@ -36,7 +40,7 @@ pub use parameters::Parameters;
 pub use request::{Access, Capability, Mode, SizeRange, VolumeSpec};
 pub use restore::Origin;
 pub use snapshot::{SnapshotSpec, max_freeze};
-pub use transfer::{Chunk, Chunks, Remote};
+pub use transfer::{Chunk, Chunks, Offer, Reading, Remote};
 
 use crate::pool::{Pool, Record};
 

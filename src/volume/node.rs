@@ -1,13 +1,15 @@
 //! The node: its pools, and the rules by which operations run on them.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
 use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
 
+use super::arrival::Incoming;
 use super::devices::Devices;
 use super::slot::Slot;
 use super::transfer::Throttle;
@@ -27,6 +29,8 @@ pub struct Settings {
     pub attach_on_stage: bool,
     /// In bytes a second, for all that the node sends to others.
     pub transfer_limit: Option<u64>,
+    /// How many moves the node receives at once.
+    pub max_moves: usize,
 }
 
 pub struct Node {
@@ -37,6 +41,8 @@ pub struct Node {
     /// The volumes that count against the attach limit.
     pub(super) attached: Mutex<HashSet<ImageId>>,
     pub(super) throttle: Throttle,
+    pub(super) moves: Arc<Semaphore>,
+    pub(super) incoming: Mutex<HashMap<ImageId, Arc<Incoming>>>,
     busy: Arc<Mutex<HashSet<(Kind, Key)>>>,
     work: TaskTracker,
 }
@@ -59,6 +65,8 @@ impl Node {
         let node = Arc::new(Self {
             slots: settings.pools.iter().cloned().map(Slot::new).map(Arc::new).collect(),
             throttle: Throttle::new(settings.transfer_limit),
+            moves: Arc::new(Semaphore::new(settings.max_moves)),
+            incoming: Mutex::default(),
             devices: Devices::discover(&settings.node_id)?,
             settings,
             disks: Disks::default(),
@@ -122,6 +130,23 @@ impl Node {
         self.known_slot(pool)?.reach(self)
     }
 
+    /// The same for the pool of an image.
+    pub(super) fn home(&self, id: ImageId) -> Result<Arc<Pool>> {
+        self.slot_holding(id).map_or_else(|| self.known_slot(id.pool), Ok)?.reach(self)
+    }
+
+    pub(super) fn slot_holding(&self, id: ImageId) -> Option<Arc<Slot>> {
+        self.slots.iter().find(|slot| slot.holds(id)).cloned()
+    }
+
+    /// The pool that has the image, or else the one that its id names.
+    pub(super) async fn home_slot(self: &Arc<Self>, id: ImageId) -> Result<Arc<Slot>> {
+        match self.slot_holding(id) {
+            Some(slot) => Ok(slot),
+            None => self.slot_of(id.pool).await,
+        }
+    }
+
     fn known_slot(&self, pool: PoolId) -> Result<Arc<Slot>> {
         let slot = self.slots.iter().find(|slot| slot.id() == Some(pool));
         slot.cloned().ok_or_else(|| Error::PoolAbsent { pool, node: self.id().into() })
@@ -164,16 +189,24 @@ impl Node {
         pool: PoolId,
         work: impl FnOnce(&Self, &Pool) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.in_slot(pool, |node, pool| work(node, &*pool?)).await
+        self.in_slot(self.slot_of(pool).await?, |node, pool| work(node, &*pool?)).await
+    }
+
+    /// Like [`Self::in_pool`], for the pool of an image.
+    pub(super) async fn at_home<T: Send + 'static>(
+        self: &Arc<Self>,
+        id: ImageId,
+        work: impl FnOnce(&Self, &Pool) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.in_slot(self.home_slot(id).await?, |node, pool| work(node, &*pool?)).await
     }
 
     /// Like [`Self::in_pool`], for work that has something to do even if the pool has failed.
     pub(super) async fn in_slot<T: Send + 'static>(
         self: &Arc<Self>,
-        pool: PoolId,
+        slot: Arc<Slot>,
         work: impl FnOnce(&Self, Result<Arc<Pool>>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let slot = self.slot_of(pool).await?;
         slot.check_answering()?;
         let permit = Arc::clone(&slot.turns).acquire_owned().await;
         self.run(move |node| {
@@ -183,15 +216,15 @@ impl Node {
         .await
     }
 
-    /// Like [`Self::in_pool`], for work that lasts as long as its reader likes.
+    /// Like [`Self::at_home`], for work that lasts as long as its reader likes.
     pub(super) async fn read_at_length(
         self: &Arc<Self>,
-        pool: PoolId,
+        id: ImageId,
         work: impl FnOnce(&Self, &Pool) -> Result<()> + Send + 'static,
     ) -> Result<()> {
-        let slot = self.slot_of(pool).await?;
+        let slot = self.home_slot(id).await?;
         let _permit = slot.long_reads.acquire().await;
-        self.in_pool(pool, work).await
+        self.at_home(id, work).await
     }
 
     /// Runs `work` on an image's pool, or fails at once if another call is changing that image.
@@ -201,7 +234,7 @@ impl Node {
         work: impl FnOnce(&Self, &Pool) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let turn = self.take_turn(id)?;
-        self.in_pool(id.pool, move |node, pool| {
+        self.at_home(id, move |node, pool| {
             let (_turn, _shared_turn) = (turn, pool.take_turn(id)?);
             work(node, pool)
         })

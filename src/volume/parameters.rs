@@ -10,6 +10,7 @@ use crate::pool::{Claim, Provisioning};
 pub struct Parameters {
     pub pool: String,
     pub provisioning: Provisioning,
+    pub follows: bool,
     pub sector_size: Option<u32>,
     pub mkfs_options: String,
     pub claim: Option<Claim>,
@@ -59,6 +60,7 @@ impl Parameters {
         let mut parameters = Self {
             pool: "default".into(),
             provisioning: Provisioning::Thick,
+            follows: false,
             sector_size: None,
             mkfs_options: String::new(),
             given: given.clone(),
@@ -74,7 +76,7 @@ impl Parameters {
                 }
                 "sectorSize" => parameters.sector_size = Some(choose(key, value, &[("512", 512), ("4096", 4096)])?),
                 "mkfsOptions" => parameters.mkfs_options = value.into(),
-                "mobility" if choose(key, value, &[("pinned", true), ("follow", false)])? => {}
+                "mobility" => parameters.follows = choose(key, value, &[("pinned", false), ("follow", true)])?,
                 "encrypted" if choose(key, value, &[("false", true), ("true", false)])? => {}
                 _ => return Err(unsupported()),
             }

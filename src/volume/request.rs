@@ -140,14 +140,17 @@ impl VolumeSpec {
         } else if !serves_access {
             Some(layout.filesystem.map_or("raw block access".into(), |found| format!("the filesystem {found}")))
         } else {
-            self.parameters.difference_from(layout)
+            self.parameters.difference_from(record, false)
         }
     }
 }
 
 impl Parameters {
-    pub(super) fn difference_from(&self, layout: &Layout) -> Option<String> {
-        if self.provisioning != layout.provisioning {
+    pub(super) fn difference_from(&self, record: &Record, is_shared: bool) -> Option<String> {
+        let layout = &record.layout;
+        if self.follows != record.follows && !is_shared {
+            Some(format!("mobility {}", if record.follows { "follow" } else { "pinned" }))
+        } else if self.provisioning != layout.provisioning {
             Some(format!("{:?} provisioning", layout.provisioning).to_lowercase())
         } else if self.sector_size.is_some_and(|size| size != layout.sector_size) {
             Some(format!("a sector size of {}", layout.sector_size))

@@ -1,19 +1,13 @@
 //! Makes a volume that starts as a copy: of a volume in its pool, or of a snapshot anywhere.
 
-use std::os::unix::fs::FileExt;
-
 use super::cut::{Cut, DEFAULT_MAX_FREEZE, take_together};
 use super::transfer::Remote;
 use super::{Access, Error, Node, Result, Volume, VolumeSpec};
-use crate::block::copy::{Buffer, CHUNK, copy_data, data_size, go_direct};
+use crate::block::copy::{copy_data, data_size};
 use crate::block::{Filesystem, btrfs};
 use crate::failpoint;
 use crate::os::Context;
 use crate::pool::{self, Content, Draft, ImageId, Kind, Layout, Pool, Record};
-use crate::quantity::MIB;
-
-/// At most this much is sent again after an interruption.
-const CHECKPOINT_EVERY: u64 = 64 * MIB;
 
 /// Where a new volume's data is.
 pub enum Origin {
@@ -40,7 +34,14 @@ impl VolumeSpec {
             filesystem,
             mkfs_options: parameters.mkfs_options,
         };
-        Ok(Record { layout, source: self.source, read_only: self.is_read_only, claim: parameters.claim, ..copy })
+        Ok(Record {
+            layout,
+            source: self.source,
+            read_only: self.is_read_only,
+            claim: parameters.claim,
+            follows: parameters.follows,
+            ..copy
+        })
     }
 }
 
@@ -77,7 +78,7 @@ impl Node {
     }
 
     fn copy_snapshot<'a>(&self, pool: &'a Pool, id: ImageId, spec: &VolumeSpec, source: ImageId) -> Result<Draft<'a>> {
-        let home = self.pool(source.pool)?;
+        let home = self.home(source)?;
         // The lock keeps the snapshot from being deleted meanwhile.
         let (snapshot, image) = home.open_to_read(source)?.ok_or(Error::NotFound(source))?;
         let record = spec.copy_of(id, &snapshot)?;
@@ -98,38 +99,15 @@ impl Node {
 
 /// If the stream breaks, the draft is kept for the repeated call to go on with.
 fn pull(pool: &Pool, record: Record, remote: Remote) -> Result<Draft<'_>> {
-    let (draft, start) = match pool.resume(&record, remote.data)? {
+    let (mut draft, start) = match pool.resume(&record, remote.data)? {
         Some(resumed) => resumed,
         None => (pool.draft(record, remote.data)?, 0),
     };
     tracing::info!(from = start, data = remote.data, "pulling");
     draft.extend()?;
-    go_direct(&draft.image);
-
-    let (mut buffer, mut position, mut unsaved) = (Buffer::default(), start, 0);
-    let mut chunks = (remote.open)(start);
-    let cause = loop {
-        let chunk = match chunks.next() {
-            Some(Ok(chunk)) => chunk,
-            Some(Err(cause)) => break cause,
-            None => break "the stream ended early".into(),
-        };
-        let (length, end) = (chunk.data.len() as u64, chunk.offset.saturating_add(chunk.data.len() as u64));
-        if !chunk.is_intact() || chunk.offset < position || length > CHUNK || end > remote.record.size {
-            break format!("the chunk at byte {} is damaged", chunk.offset);
-        }
-        if length == 0 && end == remote.record.size {
-            return Ok(draft);
-        }
-        buffer.resize(chunk.data.len()).copy_from_slice(&chunk.data);
-        draft.image.write_all_at(&buffer, chunk.offset).doing("write the image")?;
-        (position, unsaved) = (end, unsaved + length);
-        if unsaved >= CHECKPOINT_EVERY {
-            draft.checkpoint(position)?;
-            unsaved = 0;
-        }
-    };
-    draft.checkpoint(position)?;
-    draft.set_aside();
-    Err(Error::TransferBroken { position, cause })
+    let filled = remote.fill(&draft, start, |_| true);
+    if matches!(filled, Err(Error::TransferBroken { .. })) {
+        draft.set_aside();
+    }
+    filled.map(|_| draft)
 }

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use super::{Error, Node, Result};
-use crate::pool::{self, Pool, PoolId};
+use crate::pool::{self, ImageId, Pool, PoolId, Travellers};
 
 /// Bounds the threads that a hung disk can swallow, so that other pools keep working.
 const CALLS_AT_ONCE: usize = 64;
@@ -30,6 +30,8 @@ pub(super) struct Slot {
     /// Never held across I/O.
     open: Mutex<Option<Arc<Pool>>>,
     opening: Mutex<()>,
+    /// Those that the pool had when it was lost.
+    stranded: Mutex<Travellers>,
     watched: Mutex<Watched>,
 }
 
@@ -53,6 +55,7 @@ impl Slot {
             id: OnceLock::new(),
             open: Mutex::default(),
             opening: Mutex::default(),
+            stranded: Mutex::default(),
             watched: Mutex::default(),
         }
     }
@@ -94,6 +97,16 @@ impl Slot {
         self.open.lock().clone()
     }
 
+    /// This does no I/O.
+    pub fn travellers(&self) -> Travellers {
+        self.last_seen().map_or_else(|| self.stranded.lock().clone(), |pool| pool.travellers())
+    }
+
+    /// This does no I/O.
+    pub fn holds(&self, id: ImageId) -> bool {
+        self.last_seen().map_or_else(|| self.stranded.lock().guests.contains(&id), |pool| pool.has(id))
+    }
+
     /// The pool, checked to be there, and opened if need be.
     pub fn reach(&self, node: &Node) -> Result<Arc<Pool>> {
         self.open(node).map_err(|cause| self.unavailable(cause))
@@ -109,6 +122,8 @@ impl Slot {
             return Ok(pool);
         }
         // Letting go of a dead filesystem is what allows it to be unmounted and mounted again.
+        let travellers = self.travellers();
+        *self.stranded.lock() = travellers;
         let stale = self.open.lock().take();
         drop(stale);
         // No lock keeps one process from joining a shared pool twice.

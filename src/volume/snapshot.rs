@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::cut::{Barrier, Cut, DEFAULT_MAX_FREEZE, take_together};
 use super::parameters::by_known_key;
 use super::{Error, Node, Result, Summary, Volume};
-use crate::pool::{Group, ImageId, Key, Kind, Pool, Record};
+use crate::pool::{Group, ImageId, Key, Kind, Pool, PoolId, Record};
 
 const LONGEST_FREEZE: Duration = Duration::from_secs(3600);
 
@@ -15,6 +15,8 @@ const LONGEST_FREEZE: Duration = Duration::from_secs(3600);
 pub struct SnapshotSpec {
     pub name: String,
     pub source: ImageId,
+    /// Where the source now is, and so where the snapshot is made.
+    pub pool: PoolId,
     pub group: Option<Group>,
     /// Made only to carry a clone elsewhere. It is not listed, and goes by itself if it is forgotten.
     pub is_transient: bool,
@@ -22,12 +24,11 @@ pub struct SnapshotSpec {
 
 impl SnapshotSpec {
     pub fn of(source: ImageId, name: String) -> Self {
-        Self { name, source, group: None, is_transient: false }
+        Self { name, source, pool: source.pool, group: None, is_transient: false }
     }
 
-    /// A snapshot lies in its source's pool.
     pub fn id(&self) -> ImageId {
-        ImageId { kind: Kind::Snapshot, pool: self.source.pool, key: Key::of(&self.name) }
+        ImageId { kind: Kind::Snapshot, pool: self.pool, key: Key::of(&self.name) }
     }
 
     fn existing(&self, pool: &Pool) -> Result<Option<Record>> {
@@ -88,7 +89,7 @@ impl Node {
         let turns = turns.collect::<Result<Vec<_>>>()?;
         self.in_pool(first.pool, move |node, _| {
             let _turns = turns;
-            let pools = specs.iter().map(|spec| node.pool(spec.source.pool)).collect::<Result<Vec<_>>>()?;
+            let pools = specs.iter().map(|spec| node.pool(spec.pool)).collect::<Result<Vec<_>>>()?;
             let shared_turns =
                 specs.iter().zip(&pools).flat_map(|(spec, pool)| [spec.id(), spec.source].map(|id| pool.take_turn(id)));
             let (_shared_turns, mut cuts) = (shared_turns.collect::<Result<Vec<_>, _>>()?, Vec::new());

@@ -1,5 +1,7 @@
-//! An image as a stream of checksummed chunks, with its holes and zeros left out.
+//! An image, or what has changed in it, as a stream of checksummed chunks. Holes and zeros are not sent.
 
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -7,39 +9,123 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::changes::differences;
+use super::departure::stamp_of_base;
 use super::{Error, Node, Result};
-use crate::block::copy::{Buffer, chunks, data_size, go_direct};
+use crate::block::copy::{Buffer, CHUNK, chunks, data_size, go_direct};
 use crate::block::extents::{data_ranges, is_zero};
+use crate::failpoint;
 use crate::os::Context;
-use crate::pool::{ImageId, Record};
+use crate::pool::{Draft, Image, ImageId, Lock, Pool, Record};
+use crate::quantity::MIB;
+
+/// At most this much is sent again after an interruption.
+const CHECKPOINT_EVERY: u64 = 64 * MIB;
 
 /// The stream ends with an empty chunk at the image's size, so one that is cut off cannot pass for whole.
 pub struct Chunk {
     pub offset: u64,
     pub data: Bytes,
+    /// In place of data: so many bytes have changed to zeros.
+    pub zeros: u64,
     pub checksum: u64,
 }
 
 impl Chunk {
-    fn new(offset: u64, data: Bytes) -> Self {
-        Self { offset, checksum: xxh3_64_with_seed(&data, offset), data }
+    fn new(offset: u64, data: Bytes, zeros: u64) -> Self {
+        Self { offset, checksum: xxh3_64_with_seed(&data, offset ^ zeros.reverse_bits()), data, zeros }
     }
 
-    pub fn is_intact(&self) -> bool {
-        self.checksum == xxh3_64_with_seed(&self.data, self.offset)
+    fn is_intact(&self) -> bool {
+        self.checksum == Self::new(self.offset, self.data.clone(), self.zeros).checksum
     }
+}
+
+/// What a permit lets another node read: a snapshot, or with a ticket or a base, an image that is moving.
+#[derive(Clone, Copy, Debug)]
+pub struct Reading {
+    pub id: ImageId,
+    pub ticket: Option<u64>,
+    /// Alone, the copy that is sent ahead. With a ticket, what differs from that copy.
+    pub base: Option<u64>,
+}
+
+impl Reading {
+    /// Fails once what was offered may have changed or gone.
+    fn check(self, pool: &Pool) -> Result<()> {
+        let has_ticket =
+            self.ticket.is_none() || pool.copy_record(self.id)?.is_some_and(|record| record.ticket() == self.ticket);
+        let has_base = self.base.is_none() || stamp_of_base(pool, self.id)? == self.base;
+        if has_ticket && has_base { Ok(()) } else { Err(Error::MoveCalledOff) }
+    }
+
+    /// A move takes no lock, so that it never keeps a volume from being attached or deleted where it is.
+    fn open(self, pool: &Pool, id: ImageId) -> Result<(Record, Image)> {
+        if self.ticket.or(self.base).is_none() {
+            return pool.open_to_read(id)?.ok_or(Error::NotFound(id));
+        }
+        let record = pool.record(id)?.ok_or(Error::MoveCalledOff)?;
+        Ok(pool.image(&record, Lock::None).map(|image| (record, image))?)
+    }
+}
+
+pub struct Offer {
+    pub record: Record,
+    /// How many bytes of it are data.
+    pub data: u64,
+    pub reading: Reading,
 }
 
 /// Gives chunks, or why there are no more.
 pub type Chunks = Box<dyn Iterator<Item = Result<Chunk, String>>>;
 
-/// A snapshot on another node.
+/// An image on another node.
 pub struct Remote {
     pub record: Record,
     /// How many bytes of it are data.
     pub data: u64,
     /// Starts the stream at an offset.
     pub open: Box<dyn FnOnce(u64) -> Chunks + Send>,
+}
+
+impl Remote {
+    /// Writes the stream to `draft` from `start` on, for as long as `goes_on`, which is told how much has come.
+    /// Gives how much that was. If the stream breaks, the draft has a checkpoint to go on from.
+    pub(super) fn fill(self, draft: &Draft, start: u64, goes_on: impl Fn(u64) -> bool) -> Result<u64> {
+        go_direct(&draft.image);
+        let (mut buffer, mut position, mut received, mut saved) = (Buffer::default(), start, 0, 0);
+        let mut chunks = (self.open)(start);
+        let cause = loop {
+            let chunk = match chunks.next() {
+                _ if !goes_on(received) => return Err(Error::MoveCalledOff),
+                Some(Ok(chunk)) => chunk,
+                Some(Err(cause)) => break cause,
+                None => break "the stream ended early".into(),
+            };
+            let length = (chunk.data.len() as u64).max(chunk.zeros);
+            let end = chunk.offset.saturating_add(length);
+            if !chunk.is_intact() || chunk.offset < position || length > CHUNK || end > self.record.size {
+                break format!("the chunk at byte {} is damaged", chunk.offset);
+            }
+            if length == 0 && end == self.record.size {
+                return Ok(received);
+            }
+            if chunk.zeros > 0 {
+                draft.image.erase(chunk.offset..end, draft.record.layout.provisioning)?;
+            } else {
+                buffer.resize(chunk.data.len()).copy_from_slice(&chunk.data);
+                draft.image.write_all_at(&buffer, chunk.offset).doing("write the image")?;
+            }
+            failpoint::reached("chunk.written");
+            (position, received) = (end, received + chunk.data.len() as u64);
+            if received - saved >= CHECKPOINT_EVERY {
+                draft.checkpoint(position)?;
+                saved = received;
+            }
+        };
+        draft.checkpoint(position)?;
+        Err(Error::TransferBroken { position, cause })
+    }
 }
 
 /// Holds all of a node's outgoing transfers together to one rate.
@@ -79,40 +165,59 @@ impl Drop for Lent {
 }
 
 impl Node {
-    /// A snapshot's record, and how many bytes of it are data.
-    pub async fn offer(self: &Arc<Self>, id: ImageId) -> Result<(Record, u64)> {
-        self.in_pool(id.pool, move |_, pool| {
+    pub async fn offer(self: &Arc<Self>, id: ImageId) -> Result<Offer> {
+        self.at_home(id, move |_, pool| {
             let (record, image) = pool.open_to_read(id)?.ok_or(Error::NotFound(id))?;
             let data = data_size(&image, record.size).doing("measure the snapshot")?;
-            Ok((record, data))
+            Ok(Offer { record, data, reading: Reading { id, ticket: None, base: None } })
         })
         .await
     }
 
-    /// Hands a snapshot to `emit` from `start` on, until that gives false.
+    /// Hands an image to `emit` from `start` on, until that gives false.
     pub async fn send(
         self: &Arc<Self>,
-        id: ImageId,
+        reading: Reading,
         start: u64,
         emit: impl Fn(Chunk) -> bool + Send + 'static,
     ) -> Result<()> {
-        self.read_at_length(id.pool, move |node, pool| {
-            let (record, image) = pool.open_to_read(id)?.ok_or(Error::NotFound(id))?;
-            go_direct(&image);
-            let (give_back, returned) = std::sync::mpsc::channel();
-            for range in chunks(data_ranges(&image, start..record.size)) {
+        self.read_at_length(reading.id, move |node, pool| {
+            let base = reading.base.map(|_| reading.open(pool, pool.base_of(reading.id))).transpose()?;
+            let (base, source) = match (base, reading.ticket) {
+                (Some(base), None) => (None, base),
+                (base, _) => (base, reading.open(pool, reading.id)?),
+            };
+            reading.check(pool)?;
+            let ((record, image), within) = (&source, start..source.0.size);
+            go_direct(image);
+            let ranges: Box<dyn Iterator<Item = std::io::Result<Range<u64>>>> = match &base {
+                Some(base) => differences(pool, base, &source, within),
+                None => Box::new(data_ranges(image, within)),
+            };
+
+            let ((give_back, returned), mut checked) = (std::sync::mpsc::channel(), Instant::now());
+            for range in chunks(ranges) {
                 let (range, mut buffer): (_, Buffer) =
                     (range.doing("look for data")?, returned.try_recv().unwrap_or_default());
-                buffer.read(&image, &range).doing("read the snapshot")?;
+                buffer.read(image, &range).doing("read the image")?;
                 let data = Bytes::from_owner(Lent(Some(buffer), give_back.clone()));
-                if !is_zero(&data) {
-                    node.throttle.wait_to_send(data.len());
-                    if !emit(Chunk::new(range.start, data)) {
-                        return Ok(());
-                    }
+                let chunk = match is_zero(&data) {
+                    true if base.is_none() => continue,
+                    true => Chunk::new(range.start, Bytes::new(), range.end - range.start),
+                    false => Chunk::new(range.start, data, 0),
+                };
+                node.throttle.wait_to_send(chunk.data.len());
+                if !emit(chunk) {
+                    return Ok(());
+                }
+                failpoint::reached("chunk.sent");
+                if checked.elapsed() > Duration::from_millis(500) {
+                    checked = reading.check(pool).map(|()| Instant::now())?;
                 }
             }
-            emit(Chunk::new(record.size, Bytes::new()));
+            // A file that was deleted meanwhile just seems to have no more data.
+            reading.check(pool)?;
+            emit(Chunk::new(record.size, Bytes::new(), 0));
             Ok(())
         })
         .await
@@ -125,9 +230,10 @@ mod tests {
 
     #[test]
     fn a_changed_byte_or_offset_is_noticed() {
-        let chunk = || Chunk::new(4096, Bytes::from_static(b"data"));
+        let chunk = || Chunk::new(4096, Bytes::from_static(b"data"), 0);
         assert!(chunk().is_intact());
         assert!(!Chunk { data: Bytes::from_static(b"dada"), ..chunk() }.is_intact());
         assert!(!Chunk { offset: 0, ..chunk() }.is_intact());
+        assert!(!Chunk { zeros: 4096, ..chunk() }.is_intact());
     }
 }

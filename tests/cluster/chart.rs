@@ -55,6 +55,15 @@ fn a_shared_pool_is_a_host_path_or_an_export_that_is_not_soft() {
 }
 
 #[test]
+fn the_class_and_the_rights_for_mobility_come_only_when_it_is_on() {
+    let signs =
+        ["name: \"bowline-follow\"", "resources: [nodes], verbs: [patch]", "poddisruptionbudgets", "--timeout=1h"];
+    let [off, on] = [render(&[]).unwrap(), render(&["mobility.enabled=true"]).unwrap()];
+    assert!(signs.iter().all(|sign| on.contains(sign) && !off.contains(sign)));
+    assert!(render(&["mobility.enabled=true", "attach.enabled=false"]).unwrap_err().contains("needs attach"));
+}
+
+#[test]
 fn the_kubelet_folder_is_the_same_inside_and_out() {
     let rendered = render(&["node.kubeletDir=/var/lib/k0s/kubelet/"]).unwrap();
     assert!(!rendered.contains("/var/lib/kubelet"));

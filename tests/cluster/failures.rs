@@ -7,6 +7,8 @@ use crate::rig::eventually;
 use crate::rig::kubernetes::Kubernetes;
 use crate::rig::kubernetes::workload::{ATTACHMENTS, claim, pod, raw, with};
 
+pub const CONTROLLER_ON_A: &str = r"controller.nodeSelector.kubernetes\.io/hostname=node-a";
+
 /// A pod that syncs a line to its claim twenty times a second, and ends for good at the first error.
 pub fn writer(name: &str, node: &str) -> Value {
     let script =
@@ -85,7 +87,7 @@ pub fn a_deleted_node_frees_its_volumes_and_its_disk_can_return(cluster: &mut Ku
         cluster.kubectl(&["delete", "volumeattachments", "--all", "--timeout=3m"]);
     };
     // The controller is about to be restarted, and must not be on the node that goes.
-    cluster.install(&[CLASSES, &[r"controller.nodeSelector.kubernetes\.io/hostname=node-a"]].concat());
+    cluster.install(&[CLASSES, &[CONTROLLER_ON_A]].concat());
     store(cluster, &["kept", "dropped", "late"], "node-b");
     let [kept, dropped] =
         ["kept", "dropped"].map(|name| cluster.volume_of(name)["metadata"]["name"].as_str().unwrap().to_owned());

@@ -6,14 +6,14 @@ use crate::rig::gluster::Gluster;
 use crate::rig::kubernetes::hub::HUB;
 use crate::rig::kubernetes::workload::{claim, pod};
 use crate::rig::kubernetes::{Kubernetes, Node};
-use crate::rig::{GIB, eventually, names_in, run};
+use crate::rig::{GIB, names_in, run};
 
 const SETTINGS: &[&str] = &[
     "pools.nas.path=/var/lib/nas",
     "pools.nas.shared=true",
     "storageClasses.nas.parameters.pool=nas",
     // The controller must not be on the node that dies.
-    r"controller.nodeSelector.kubernetes\.io/hostname=node-a",
+    super::failures::CONTROLLER_ON_A,
 ];
 
 pub fn a_pod_moves_between_nodes_and_fails_over_from_a_killed_one(cluster: &mut Kubernetes) {
@@ -56,12 +56,18 @@ pub fn a_pod_moves_between_nodes_and_fails_over_from_a_killed_one(cluster: &mut 
     // The manual's way to take a pool away.
     let pool: serde_json::Value =
         serde_json::from_slice(&std::fs::read(disk.join("brick/pool.json")).unwrap()).unwrap();
-    let retired = json!({"data": {pool["id"].as_str().unwrap(): "retired"}}).to_string();
-    cluster.kubectl(&["patch", "configmap", "--namespace=bowline", "bowline-pools", "-p", &retired]);
-    cluster.install(super::volumes::CLASSES);
+    let id = pool["id"].as_str().unwrap();
+    cluster.kubectl(&[
+        "exec",
+        "--namespace=bowline",
+        "deployment/bowline-controller",
+        "--",
+        "bowline",
+        "retire",
+        id,
+        "--yes",
+    ]);
     for node in &cluster.nodes {
-        eventually("the plugin to let go of the share", || {
-            node.machine().command("umount").arg("/var/lib/nas").status().unwrap().success().then_some(())
-        });
+        run(node.machine().command("umount").args(["--lazy", "/var/lib/nas"]));
     }
 }

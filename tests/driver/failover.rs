@@ -9,7 +9,7 @@ use crate::rig::{Code, KINDS, MIB, assert_clean, eventually, noise, refused};
 
 #[test]
 fn a_silent_nodes_volume_waits_for_its_lock_and_then_for_a_word() {
-    let mut split = Share::Gluster.split();
+    let mut split = Share::Gluster.split().insistent();
     let old = split.claim("pvc-1").kind("ext4").size(64 * MIB).up();
     let new = split.on(1, &old);
     old.write(1).unwrap();
@@ -39,7 +39,7 @@ fn a_silent_nodes_volume_waits_for_its_lock_and_then_for_a_word() {
 
 #[test]
 fn an_operators_word_does_not_beat_a_live_lock() {
-    let mut split = Share::Folder.split();
+    let mut split = Share::Folder.split().insistent();
     let old = split.claim("one").kind("raw").size(MIB).up();
     split.nodes[0].kill();
     split.command(&["force-detach", &old.id, "--yes"]).unwrap();
@@ -49,7 +49,7 @@ fn an_operators_word_does_not_beat_a_live_lock() {
 
 #[test]
 fn a_node_that_still_answers_shuts_the_volume_down_under_its_pod() {
-    let split = Share::Gluster.split();
+    let split = Share::Gluster.split().insistent();
     for kind in KINDS {
         let old = split.claim("one").kind(kind).up();
         let (new, pod) = (
@@ -83,7 +83,7 @@ fn a_node_that_still_answers_shuts_the_volume_down_under_its_pod() {
 #[test]
 fn a_returning_node_clears_what_it_had_and_so_confirms_its_detach() {
     for has_rebooted in [false, true] {
-        let mut split = Share::Folder.split();
+        let mut split = Share::Folder.split().insistent();
         let old = split.claim("one").kind("xfs").up();
         let writer = Writer::start(&[&old]);
         split.nodes[0].kill();
@@ -108,7 +108,7 @@ fn a_returning_node_clears_what_it_had_and_so_confirms_its_detach() {
 
 #[test]
 fn a_node_that_is_cut_off_from_the_file_server_alone_is_detached_by_another() {
-    let split = Share::Gluster.split();
+    let split = Share::Gluster.split().insistent();
     let (old, gluster) = (split.claim("one").kind("raw").size(MIB).up(), split.gluster.as_ref().unwrap());
     old.write(1).unwrap();
     gluster.signal_client(0, "STOP");

@@ -89,7 +89,12 @@ fn a_node_thaws_by_itself_when_the_controller_falls_silent_or_goes() {
     let (csi, volume) = (&split.controller.csi, split.claim("one").on("node-a").up());
     for (max_freeze_micros, hangs_up) in [(3_000_000, false), (3_600_000_000, true)] {
         let (steps, queued) = tokio::sync::mpsc::unbounded_channel();
-        let members = vec![Member { name: "part".into(), source: volume.id.clone(), ..Default::default() }];
+        let members = vec![Member {
+            pool: volume.id.split('-').nth(1).unwrap().into(),
+            name: "part".into(),
+            source: volume.id.clone(),
+            ..Default::default()
+        }];
         steps.send(GroupStep { begin: Some(SnapshotRequest { members, max_freeze_micros }) }).unwrap();
         steps.send(GroupStep::default()).unwrap();
         let mut controller = peer_client(&split, Some(&split.sandbox.path("tls/controller")));

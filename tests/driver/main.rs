@@ -15,6 +15,7 @@ mod growth;
 mod guest;
 mod kills;
 mod model;
+mod moves;
 mod nfs;
 mod pools;
 mod power;

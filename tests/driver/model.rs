@@ -3,8 +3,9 @@
 use std::time::{Duration, Instant};
 
 use crate::rig::client::Outcome;
+use crate::rig::split::{NODES, Split};
 use crate::rig::volume::Level::{self, *};
-use crate::rig::{Claim, Code, GIB, KINDS, MIB, Rig, Volume, eventually, names_in};
+use crate::rig::{Claim, Code, GIB, KINDS, MIB, Rig, Sandbox, Volume, eventually, names_in};
 
 #[derive(Clone, Copy, Debug)]
 enum Call {
@@ -55,9 +56,23 @@ impl Model {
         }
     }
 
+    fn go_to(&mut self, node: &str) {
+        if let Some(csi) = self.fresh.nodes.get(node) {
+            self.volume = self.volume.moved_to(node, csi);
+        }
+    }
+
     /// Often a neighbour of the present level, so that all levels are reached.
     fn pick(&mut self) -> Call {
         match self.random.u8(0..10) {
+            // With two nodes, the interest is in going from one to the other.
+            5..8 if self.fresh.nodes.len() > 1 && self.level > Absent => {
+                if self.level == Created {
+                    Attach
+                } else {
+                    CALLS[8 - self.level as usize]
+                }
+            }
             0..3 if self.level < Published => CALLS[self.level as usize],
             3..5 if self.level > Absent => CALLS[8 - self.level as usize],
             _ => self.random.choice(CALLS).unwrap(),
@@ -90,8 +105,10 @@ impl Model {
 
     fn make(&self, call: Call, grown: u64, deadline: Duration) -> Outcome {
         let csi = self.claim.csi.impatient(deadline);
-        let (volume, mut claim) =
-            (Volume { controller: csi.clone(), node: csi.clone(), ..self.volume.clone() }, self.claim.clone());
+        let (volume, mut claim) = (
+            Volume { controller: csi.clone(), node: self.volume.node.impatient(deadline), ..self.volume.clone() },
+            self.claim.clone(),
+        );
         claim.csi = csi;
         match call {
             Create => claim.try_create().map(drop),
@@ -115,6 +132,11 @@ impl Model {
             self.content = source.unwrap_or((self.volume.size, None));
             self.claim =
                 source.map_or(self.fresh.clone(), |(size, _)| self.fresh.clone().size(size).from(&self.snapshot_id));
+        }
+        // With two nodes, a volume is made on the first and attached on either.
+        if let (Attach, Created) = (call, self.level) {
+            let node = self.random.choice(NODES).unwrap();
+            self.go_to(node);
         }
         let grown = (self.content.0 + self.random.u64(0..20) * MIB).min(self.volume.size + 200 * MIB);
         let (manner, hurry) = (self.random.u8(0..4), Duration::from_micros(self.random.u64(50..8000)));
@@ -151,7 +173,11 @@ impl Model {
         self.level = level;
         match call {
             Expand => self.content.0 = grown,
-            Snapshot => self.snapshot = self.snapshot.or(Some(self.content)),
+            Snapshot => {
+                self.snapshot = self.snapshot.or(Some(self.content));
+                self.snapshot_id = eventually("its id", || self.volume.snapshot(&self.claim.request.name).ok());
+            }
+            Delete => self.go_to(NODES[0]),
             DeleteSnapshot => self.snapshot = None,
             _ => {}
         }
@@ -162,12 +188,13 @@ impl Model {
     }
 }
 
-fn compare(rig: &Rig, models: &[Model]) {
+/// `has_images` is asked whether the pools have so many, and nothing else.
+fn compare(sandbox: &Sandbox, models: &[Model], has_images: impl Fn(usize) -> bool) {
     let count = |level| models.iter().filter(|model| model.level >= level).count();
     let snapshots = models.iter().filter(|model| model.snapshot.is_some()).count();
-    assert_eq!(rig.sandbox.volume_devices().len(), count(Attached));
-    assert_eq!(rig.sandbox.volume_mounts().len(), count(Staged) + count(Published));
-    assert_eq!(names_in(&rig.pool.join("images")).len(), 3 * (count(Created) + snapshots));
+    assert_eq!(sandbox.volume_devices().len(), count(Attached));
+    assert_eq!(sandbox.volume_mounts().len(), count(Staged) + count(Published));
+    assert!(has_images(count(Created) + snapshots));
     for model in models.iter().filter(|model| model.level > Absent) {
         let (size, holders) = eventually("the record", || model.volume.get().ok());
         assert_eq!((size, !holders.is_empty()), (model.content.0, model.level >= Attached));
@@ -185,7 +212,7 @@ fn play(pool: &str, mut goes_on: impl FnMut(u32, &Rig) -> bool, mut meanwhile: i
             models.iter_mut().for_each(|model| drop(scope.spawn(|| model.step())));
             meanwhile(&mut rig);
         });
-        compare(&rig, &models);
+        compare(&rig.sandbox, &models, |images| names_in(&rig.pool.join("images")).len() == 3 * images);
         if !goes_on(round, &rig) {
             break;
         }
@@ -231,4 +258,43 @@ fn random_calls_agree_with_the_model_though_the_driver_is_killed_at_random() {
         };
         play(pool, |round, _| round < 80, kill);
     }
+}
+
+#[test]
+fn volumes_that_follow_agree_with_the_model_though_any_process_is_killed_at_random() {
+    let (mut split, seed) = (Split::on_disks([("xfs", 6 * GIB), ("ext4", 6 * GIB)], &[]), crate::rig::seed());
+    let claims =
+        [("ext4", "thick"), ("ext4", "thin"), ("raw", "thick"), ("raw", "thin")].map(|(kind, provisioning)| {
+            split.claim(&format!("{kind} {provisioning}")).kind(kind).with("provisioning", provisioning).size(16 * MIB)
+        });
+    let mut models: Vec<_> = claims
+        .into_iter()
+        .zip(seed * 100..)
+        .map(|(claim, seed)| Model::new(claim.follows().on(NODES[0]), seed))
+        .collect();
+    let mut random = fastrand::Rng::with_seed(seed);
+    for _ in 0..200 {
+        std::thread::scope(|scope| {
+            models.iter_mut().for_each(|model| drop(scope.spawn(|| model.step())));
+            std::thread::sleep(Duration::from_micros(random.u64(0..30_000)));
+            if let victim @ 0..3 = random.usize(0..6) {
+                split.process(victim).restart();
+            }
+        });
+        let settles_at = |images| {
+            eventually("the leftovers to go", || (split.images().iter().sum::<usize>() == images).then_some(true))
+        };
+        compare(&split.sandbox, &models, settles_at);
+    }
+    assert!(split.nodes.iter().all(|node| node.log().matches("receiving").count() >= 3), "too little moved");
+    for model in &models {
+        eventually("the end", || {
+            model.volume.unpublish().and_then(|()| model.volume.unstage()).and_then(|()| model.volume.detach()).ok()
+        });
+        eventually("the end", || {
+            model.volume.delete().and_then(|()| split.controller.csi.delete_snapshot(&model.snapshot_id)).ok()
+        });
+    }
+    split.await_images([0, 0]);
+    split.sandbox.assert_no_volumes();
 }

@@ -24,6 +24,7 @@ fn the_lock_fences_a_node_that_is_cut_off() {
         scope.spawn(|| assert!(!survives_a_cut("4.2", false), "without the lock this has to fail"));
         scope.spawn(unfit_mounts_are_reported);
     });
+    a_client_that_recovers_lost_locks_is_not_taken_to_be_fenced();
 }
 
 /// The driver mounts the export itself, in each node's own network and not in the one that it runs in.
@@ -33,7 +34,7 @@ fn two_clients(version: &'static str) -> (Nfs, Split) {
     nfs.export(&sandbox.disk("export", "xfs", GIB), "no_root_squash");
     let [a, b] = NODES.map(|node| format!("--host-pid={}", nfs.add_machine(node)));
     let export = format!("--nfs=default={SERVER}:/");
-    let split = Split::start_with(sandbox, "--shared-pool", [&[&export, &a], &[&export, &b]]);
+    let split = Split::start_with(sandbox, "--shared-pool", [&[&export, &a], &[&export, &b]]).insistent();
     eventually("both pools", || split.nodes.iter().all(|node| node.log().contains("fences=true")).then_some(()));
     let clients = nfs.clients();
     assert!(NODES.iter().all(|node| clients.contains(&format!("NFSv{version} {node}"))), "{clients}");
@@ -48,9 +49,8 @@ fn survives_a_cut(version: &'static str, locks: bool) -> bool {
     } else {
         split.nodes.iter().for_each(|node| fs::write(&node.failpoint, "skip image.lock").unwrap());
     }
-    let old = eventually("the volume", || split.claim("one").kind("ext4").size(32 * MIB).try_create().ok());
+    let old = split.claim("one").kind("ext4").size(32 * MIB).create();
     let (new, image) = (split.on(1, &old), file_in(&split.sandbox.path("export"), &old.id, "img"));
-    eventually("node-a to be heard", || old.attach().ok());
     old.up();
     let writer = Writer::start(&[&old]);
 
@@ -58,8 +58,8 @@ fn survives_a_cut(version: &'static str, locks: bool) -> bool {
     nfs.set_link(0, "down");
     split.nodes[0].signal(Signal::SIGSTOP);
     let cut_at = Instant::now();
-    eventually("the detach", || old.detach().ok());
-    eventually("the takeover", || new.attach().ok());
+    old.detach().unwrap();
+    let device = eventually("the takeover", || new.attach().ok());
     println!(
         "NFS {version}, locks {locks}: taken over {:.1?} after the cut; the lease is {LEASE_SECONDS} s",
         cut_at.elapsed()
@@ -82,22 +82,16 @@ fn survives_a_cut(version: &'static str, locks: bool) -> bool {
     new.up();
     nfs.restart();
     crate::rig::write_synced(&new.target.join("later"), b"later").unwrap();
-    let direct = format!(
-        "of={}",
-        split.sandbox.volume_devices().iter().find(|device| **device != new.attach().unwrap()).unwrap().display()
-    );
-    assert!(
-        !crate::cmd!("dd", "if=/dev/zero", direct, "bs=4k", "count=1", "oflag=direct")
-            .output()
-            .unwrap()
-            .status
-            .success()
-    );
+    let stale = split.sandbox.volume_devices().into_iter().find(|other| *other != device).unwrap();
+    let written =
+        crate::cmd!("dd", "if=/dev/zero", format!("of={}", stale.display()), "bs=4k", "count=1", "oflag=direct")
+            .output();
+    assert!(!written.unwrap().status.success());
 
     split.nodes[0].signal(Signal::SIGCONT);
     eventually("node-a to clear up", || (split.sandbox.volume_devices().len() == 1).then_some(()));
     assert!(split.sandbox.mounts_of("node-a").is_empty());
-    eventually("its pod to end", || old.unpublish().and_then(|()| old.unstage()).ok());
+    old.unpublish().and_then(|()| old.unstage()).unwrap();
     new.down();
     assert_clean("ext4", &image);
     eventually("the volume to go back", || old.attach().ok());
@@ -111,12 +105,11 @@ fn survives_a_cut(version: &'static str, locks: bool) -> bool {
 fn space_and_copies_work(split: &Split, version: &str) {
     let (log, is_newest) = (split.nodes[0].log(), version == "4.2");
     assert_eq!([log.contains("reflink=true"), !log.contains("cannot reserve space")], [is_newest; 2], "{log}");
-    let large = eventually("the pool", || split.claim("large").size(500 * MIB).try_create().ok());
+    let large = split.claim("large").size(500 * MIB).create();
     refused(split.claim("another").size(500 * MIB).try_create(), Code::ResourceExhausted, "has room for");
     large.delete().unwrap();
 
     let volume = split.claim("source").kind("raw").size(4 * MIB).create();
-    eventually("node-a to be heard", || volume.attach().ok());
     volume.up();
     volume.write(1).unwrap();
     let snapshot = volume.snapshot("snap").unwrap();
@@ -150,4 +143,18 @@ fn unfit_mounts_are_reported() {
     eventually("the soft mount to be reported", || rig.server.log().contains("mount it hard").then_some(()));
     refused(rig.claim("one").try_create(), Code::Unavailable, "");
     rig.server.kill();
+}
+
+/// The setting is the guest kernel's own, so this runs alone. It also shows that a mount outlives the driver.
+fn a_client_that_recovers_lost_locks_is_not_taken_to_be_fenced() {
+    let sandbox = Sandbox::with_network();
+    let nfs = Nfs::start(&sandbox, "4.2");
+    nfs.export(&sandbox.disk("export", "ext4", 512 * MIB), "no_root_squash");
+    let mut rig =
+        Rig::serving_as("--shared-pool", sandbox.path("pool"), sandbox, &[&format!("--nfs=default={SERVER}:/")]);
+    eventually("the pool", || rig.server.log().contains("fences=true").then_some(()));
+    fs::write("/sys/module/nfs/parameters/recover_lost_locks", "Y").unwrap();
+    rig.server.restart();
+    eventually("the pool again", || rig.server.log().contains("fences=false").then_some(()));
+    assert_eq!(sh!("findmnt", "--noheadings", "--output=FSTYPE", rig.pool), "nfs4");
 }

@@ -2,24 +2,17 @@
 
 use std::os::unix::fs::MetadataExt;
 
-use crate::rig::client::Outcome;
 use crate::rig::share::Share;
 use crate::rig::{Code, MIB, Volume, eventually, file_in, names_in};
 
-/// Repeats a call until it has an answer, as the real callers do.
-fn insist<T>(call: impl Fn() -> Outcome<T>) -> Outcome<T> {
-    let is_open = |status: &tonic::Status| matches!(status.code(), Code::Aborted | Code::Unavailable);
-    eventually("an answer", || Some(call()).filter(|outcome| !outcome.as_ref().is_err_and(is_open)))
-}
-
 #[test]
 fn racing_to_attach_grow_and_delete_never_gives_two_writers() {
-    let (rivals, mut random) = (Share::Gluster.rivals(&[]), fastrand::Rng::with_seed(crate::rig::seed()));
+    let (rivals, mut random) = (Share::Gluster.rivals(&[]).insistent(), fastrand::Rng::with_seed(crate::rig::seed()));
     let mut contested = 0;
     for round in 0..200 {
         // One name throughout, so that what a node has cached of the last volume could mislead it.
-        let volumes = rivals
-            .race(|index| insist(|| rivals.claim(index, "one").kind("raw").thin().size(MIB).try_create()).unwrap());
+        let volumes =
+            rivals.race(|index| rivals.claim(index, "one").kind("raw").thin().size(MIB).try_create().unwrap());
         let plans = [(); 2].map(|()| {
             let mut plan = vec!["attach", "grow"];
             plan.extend((random.u8(0..4) == 0).then_some("delete"));
@@ -29,11 +22,11 @@ fn racing_to_attach_grow_and_delete_never_gives_two_writers() {
         let outcomes = rivals.race(|index| {
             let volume: &Volume = &volumes[index];
             let succeeds = |step: &&str| {
-                let outcome = insist(|| match *step {
+                let outcome = match *step {
                     "attach" => volume.attach().map(drop),
                     "grow" => volume.expand((2 + index as u64) * MIB).map(drop),
                     _ => volume.delete(),
-                });
+                };
                 let is_fair =
                     |status: &tonic::Status| matches!(status.code(), Code::NotFound | Code::FailedPrecondition);
                 assert!(outcome.as_ref().err().is_none_or(is_fair), "round {round}, {step}: {outcome:?}");
@@ -47,18 +40,18 @@ fn racing_to_attach_grow_and_delete_never_gives_two_writers() {
         assert_eq!(done("attach") + done("delete").min(1), 1, "round {round}: {outcomes:?}");
         for volume in &volumes {
             let Some(winner) = outcomes.iter().position(|done| done.contains(&"attach")) else {
-                assert_eq!(insist(|| volume.get()).unwrap_err().code(), Code::NotFound);
+                assert_eq!(volume.get().unwrap_err().code(), Code::NotFound);
                 continue;
             };
-            assert_eq!(insist(|| volume.get()).unwrap(), (3 * MIB, vec![volumes[winner].node_id.clone()]));
+            assert_eq!(volume.get().unwrap(), (3 * MIB, vec![volumes[winner].node_id.clone()]));
             assert_eq!(
                 file_in(&rivals.sandbox.path("shared/brick"), &volume.id, "img").metadata().unwrap().size(),
                 3 * MIB
             );
             contested += 1;
         }
-        rivals.race(|index| insist(|| volumes[index].detach()).unwrap());
-        rivals.race(|index| insist(|| volumes[index].delete()).unwrap());
+        rivals.race(|index| volumes[index].detach().unwrap());
+        rivals.race(|index| volumes[index].delete().unwrap());
         assert_eq!(names_in(&rivals.sandbox.path("shared/brick/images")), [""; 0]);
     }
     assert!(contested > 200);
@@ -67,12 +60,12 @@ fn racing_to_attach_grow_and_delete_never_gives_two_writers() {
 
 #[test]
 fn nodes_that_reserve_at_once_never_promise_the_same_space() {
-    let rivals = Share::Gluster.rivals(&["--overcommit=1"]);
+    let rivals = Share::Gluster.rivals(&["--overcommit=1"]).insistent();
     let room = rivals.servers[0].csi.room(&[]);
     for provisioning in ["thin", "thick"].repeat(10) {
         let claim =
             |index| rivals.claim(index, &index.to_string()).with("provisioning", provisioning).size(room * 2 / 3);
-        let outcomes = rivals.race(|index| insist(|| claim(index).try_create()));
+        let outcomes = rivals.race(|index| claim(index).try_create());
         let (made, refused): (Vec<_>, Vec<_>) = outcomes.into_iter().partition(Result::is_ok);
         assert_eq!(made.len(), 1, "{provisioning}");
         assert_eq!(refused[0].as_ref().err().unwrap().code(), Code::ResourceExhausted);
@@ -84,9 +77,7 @@ fn nodes_that_reserve_at_once_never_promise_the_same_space() {
     // Every one of these fits, and none may be lost from the books.
     rivals.race(|index| {
         (0..20).for_each(|count| {
-            drop(
-                insist(|| rivals.claim(index, &format!("{index} {count}")).thin().size(16 * MIB).try_create()).unwrap(),
-            )
+            drop(rivals.claim(index, &format!("{index} {count}")).thin().size(16 * MIB).try_create().unwrap())
         })
     });
     for server in &rivals.servers {

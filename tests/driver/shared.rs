@@ -15,7 +15,7 @@ use crate::{call, cmd, sh};
 
 #[test]
 fn csi_sanity_passes_on_glusterfs() {
-    let split = Share::Gluster.split();
+    let split = Share::Gluster.split().insistent();
     for access in ["mount", "block"] {
         let flag = format!("--csi.testvolumeaccesstype={access}");
         // Its largest tests make five volumes at once.
@@ -30,7 +30,7 @@ fn csi_sanity_passes_on_glusterfs() {
 #[test]
 fn a_volume_moves_between_nodes_without_a_copy() {
     for share in Share::ALL {
-        let split = share.split();
+        let split = share.split().insistent();
         for kind in KINDS {
             let here = split.claim("one").kind(kind).up();
             let (there, inode) = (split.on(1, &here), split.image(&here).metadata().unwrap().ino());
@@ -55,7 +55,7 @@ fn a_volume_moves_between_nodes_without_a_copy() {
 
 #[test]
 fn the_pool_counts_once_and_its_nodes_are_known_by_a_label() {
-    let mut split = Share::Gluster.split();
+    let mut split = Share::Gluster.split().insistent();
     let before = split.controller.csi.room(&[]);
     assert!((GIB..2 * GIB).contains(&before));
     let volume = split.claim("one").on("node-b").create();
@@ -96,7 +96,7 @@ fn an_attached_volume_is_grown_by_any_node_and_copied_only_by_its_holder() {
 #[test]
 fn the_controller_has_the_holder_make_copies() {
     for share in Share::ALL {
-        let split = share.split();
+        let split = share.split().insistent();
         let volumes = [0, 1].map(|index| split.on(index, &split.claim(&index.to_string()).size(16 * MIB).create()));
         for (seed, volume) in (0..).zip(&volumes) {
             volume.up();
@@ -121,7 +121,7 @@ fn the_controller_has_the_holder_make_copies() {
 
 #[test]
 fn many_nodes_can_read_but_not_beside_a_writer() {
-    let split = Share::Gluster.split();
+    let split = Share::Gluster.split().insistent();
     for kind in ["xfs", "ext4", "raw"] {
         let writer = split.claim("one").kind(kind).up();
         writer.write(1).unwrap();
@@ -143,7 +143,7 @@ fn many_nodes_can_read_but_not_beside_a_writer() {
 
 #[test]
 fn two_nodes_write_one_raw_volume_and_each_reads_the_others_blocks_at_once() {
-    let split = Share::Gluster.split();
+    let split = Share::Gluster.split().insistent();
     let claim = split.claim("one").mode(Mode::MultiNodeMultiWriter).size(16 * MIB);
     refused(claim.try_create(), Code::InvalidArgument, "cannot be mounted on another");
     let volume = claim.kind("raw").create();
@@ -215,6 +215,8 @@ fn a_full_pool_still_lets_volumes_attach_detach_and_go() {
         volume.write(1).unwrap();
         volume.down();
     }
+    // This takes the room that was kept for records too.
+    rivals.sandbox.fill(&rivals.sandbox.path("shared"));
     volumes[0].delete().unwrap();
     assert_eq!(rivals.servers[1].csi.list().unwrap().len(), 0);
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use bowline_csi::csi::proto::*;
 use tokio::runtime::Runtime;
 use tonic::transport::{Channel, Endpoint};
-use tonic::{Response, Status};
+use tonic::{Code, Response, Status};
 
 pub type Outcome<T = ()> = Result<T, Status>;
 
@@ -17,6 +17,8 @@ pub struct Csi {
     pub channel: Channel,
     pub runtime: Arc<Runtime>,
     deadline: Option<Duration>,
+    /// Repeats a call until it has an answer, as the real callers do.
+    pub insists: bool,
 }
 
 /// One call: `call!(csi, controller.create_volume(request))`.
@@ -25,9 +27,11 @@ macro_rules! call {
     ($csi:expr, identity.$($rest:tt)*) => { $crate::call!(@ $csi, identity_client::IdentityClient, $($rest)*) };
     ($csi:expr, controller.$($rest:tt)*) => { $crate::call!(@ $csi, controller_client::ControllerClient, $($rest)*) };
     ($csi:expr, node.$($rest:tt)*) => { $crate::call!(@ $csi, node_client::NodeClient, $($rest)*) };
-    (@ $csi:expr, $module:ident::$client:ident, $method:ident($request:expr)) => {
-        $csi.finish(bowline_csi::csi::proto::$module::$client::new($csi.channel.clone()).$method($csi.request($request)))
-    };
+    (@ $csi:expr, $module:ident::$client:ident, $method:ident($request:expr)) => {{
+        let (csi, request) = (&$csi, $request);
+        let client = || bowline_csi::csi::proto::$module::$client::new(csi.channel.clone());
+        csi.until_answered(|| csi.finish(client().$method(csi.request(Clone::clone(&request)))))
+    }};
 }
 
 impl Csi {
@@ -35,12 +39,12 @@ impl Csi {
         let runtime = Arc::new(tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap());
         let endpoint = Endpoint::try_from(format!("unix://{}", socket.display())).unwrap();
         let channel = runtime.block_on(async { endpoint.connect_lazy() });
-        Self { channel, runtime, deadline: None }
+        Self { channel, runtime, deadline: None, insists: false }
     }
 
     /// The same client, giving up on each call after `deadline`.
     pub fn impatient(&self, deadline: Duration) -> Self {
-        Self { deadline: Some(deadline), ..self.clone() }
+        Self { deadline: Some(deadline), insists: false, ..self.clone() }
     }
 
     pub fn request<T>(&self, message: T) -> tonic::Request<T> {
@@ -51,6 +55,11 @@ impl Csi {
 
     pub fn finish<T>(&self, call: impl Future<Output = Outcome<Response<T>>>) -> Outcome<T> {
         self.runtime.block_on(call).map(Response::into_inner)
+    }
+
+    pub fn until_answered<T>(&self, call: impl Fn() -> Outcome<T>) -> Outcome<T> {
+        let is_open = |status: &Status| self.insists && matches!(status.code(), Code::Aborted | Code::Unavailable);
+        super::eventually("an answer", || Some(call()).filter(|outcome| !outcome.as_ref().is_err_and(is_open)))
     }
 
     /// Lets the connection answer the server, which it otherwise does only during a call.

@@ -29,7 +29,8 @@ impl Nfs {
         sh!("ip", "address", "add", SERVER, "dev", "lo");
         let helper = |words: &[&str]| {
             let log = fs::File::create(sandbox.path(&format!("{}.log", words[0]))).unwrap();
-            cmd!("setpriv", "--pdeathsig=KILL").args(words).stderr(log).spawn().unwrap()
+            // The kernel gives nfsdcld a second to show up, and without it lets no client reclaim its locks.
+            cmd!("setpriv", "--pdeathsig=KILL", "nice", "-n-20").args(words).stderr(log).spawn().unwrap()
         };
         let helpers = vec![helper(&["nfsdcld", "-F"]), helper(&["rpc.mountd", "-F", "-N2", "-N3"])];
         eventually("nfsdcld", || Path::new("/var/lib/nfs/nfsdcld/main.sqlite").exists().then_some(()));
@@ -41,7 +42,8 @@ impl Nfs {
     fn serve(&self) {
         let (lease, version) =
             (LEASE_SECONDS.to_string(), if self.newest_version == "4.1" { "-N4.2" } else { "-V4.2" });
-        sh!("rpc.nfsd", "-N3", "-U", version, "--lease-time", lease, "--grace-time", lease, "4");
+        sh!("rpc.nfsd", "-N3", "-U", version, "--lease-time", lease, "--grace-time", "30", "4");
+        assert!(Path::new("/run/rpc_pipefs/nfsd/cld").exists(), "the server keeps no record of its clients");
     }
 
     pub fn restart(&self) {
@@ -90,6 +92,9 @@ impl Nfs {
 
 impl Drop for Nfs {
     fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("{}", sh!("sh", "-c", "dmesg | grep -i nfs | tail -n 30"));
+        }
         for mut process in self.machines.drain(..).chain(self.helpers.drain(..)) {
             process.kill().and_then(|()| process.wait()).unwrap();
         }

@@ -67,7 +67,7 @@ impl Server {
         let child = self.child.insert(command.stderr(log).spawn().unwrap());
         eventually("the server to answer", || {
             assert!(child.try_wait().unwrap().is_none(), "the server exited");
-            self.csi.probe().ok()
+            self.csi.impatient(std::time::Duration::from_secs(60)).probe().ok()
         });
     }
 

@@ -59,6 +59,11 @@ pub struct Rivals {
 }
 
 impl Rivals {
+    pub fn insistent(mut self) -> Self {
+        self.servers.iter_mut().for_each(|server| server.csi.insists = true);
+        self
+    }
+
     pub fn claim(&self, index: usize, name: &str) -> Claim {
         Claim::new(&self.servers[index].csi, &self.sandbox, name).used_on(NODES[index])
     }

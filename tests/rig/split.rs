@@ -53,6 +53,12 @@ impl Split {
         Server::start(sandbox, name, &["controller", "--peer", &peers.join(","), "--tls-dir", tls.to_str().unwrap()])
     }
 
+    /// With clients that repeat each call until it has an answer.
+    pub fn insistent(mut self) -> Self {
+        (0..3).for_each(|nth| self.process(nth).csi.insists = true);
+        self
+    }
+
     pub fn replica(&self, name: &str) -> Server {
         Self::controller(&self.sandbox, name, &self.addresses, &self.sandbox.path("tls/controller"))
     }
@@ -82,6 +88,30 @@ impl Split {
     /// How many images each node has.
     pub fn images(&self) -> [usize; 2] {
         NODES.map(|node| self.files(node).iter().filter(|name| name.ends_with(".img")).count())
+    }
+
+    /// The nodes on which a volume's record says that it can be attached.
+    pub fn present_on(&self, volume: &Volume) -> Vec<&str> {
+        let is_present = |node: &&str| {
+            let record = std::fs::read(super::file_in(&self.sandbox.path(node), &volume.id, "json"));
+            record.is_ok_and(|text| bowline_csi::pool::Record::from_peer(&text).unwrap().is_present())
+        };
+        NODES.into_iter().filter(is_present).collect()
+    }
+
+    /// Waits until no draft and no copy that was handed over is left.
+    #[track_caller]
+    pub fn await_images(&self, counts: [usize; 2]) {
+        let has_settled = || {
+            let files = NODES.map(|node| self.files(node).into_iter().filter(|name| !name.ends_with(".left")).count());
+            self.images() == counts && files == counts.map(|count| 3 * count)
+        };
+        super::eventually("the leftovers to go", || has_settled().then_some(()));
+    }
+
+    /// The Nth of the two nodes and the controller.
+    pub fn process(&mut self, nth: usize) -> &mut Server {
+        self.nodes.get_mut(nth).unwrap_or(&mut self.controller)
     }
 
     pub fn files(&self, node: &str) -> Vec<String> {

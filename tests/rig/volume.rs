@@ -95,12 +95,17 @@ impl Claim {
         self
     }
 
+    pub fn follows(self) -> Self {
+        self.with("mobility", "follow")
+    }
+
     pub fn thin(self) -> Self {
         self.with("provisioning", "thin")
     }
 
     pub fn on(mut self, node: &str) -> Self {
         let only = vec![topology(node)];
+        self.user = node.into();
         self.request.accessibility_requirements =
             Some(TopologyRequirement { requisite: only.clone(), preferred: only });
         self

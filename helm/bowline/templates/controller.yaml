@@ -26,6 +26,7 @@ spec:
           args: [controller]
           env:
             - {name: BOWLINE_ENDPOINT, value: "unix:///csi/csi.sock"}
+            - {name: BOWLINE_MOBILITY, value: {{ .Values.mobility.enabled | quote }}}
             {{- include "bowline.commonEnv" . | nindent 12 }}
           resources: {{ .Values.controller.resources | toJson }}
           {{- include "bowline.unprivileged" . | nindent 10 }}
@@ -48,6 +49,9 @@ spec:
         {{- include "bowline.sidecar" (list . "attacher") | nindent 8 }}
             - --worker-threads={{ .Values.sidecars.workers }}
             - --max-entries=1000
+            # A move holds its call open, and a failover should not wait out a back-off.
+            - --timeout={{ ternary "1h" "2m" .Values.mobility.enabled }}
+            - --retry-interval-max=2s
         {{- end }}
         {{- include "bowline.sidecar" (list . "resizer") | nindent 8 }}
             - --workers={{ .Values.sidecars.workers }}

@@ -12,7 +12,7 @@ spec:
       from:
         - podSelector:
             matchLabels: {{- include "bowline.selector" "controller" | nindent 14 }}
-        # Nodes pull snapshots from each other.
+        # Nodes pull images from each other.
         - podSelector:
             matchLabels: {{- include "bowline.selector" "node" | nindent 14 }}
 {{- end }}

@@ -74,6 +74,7 @@ spec:
             {{- end }}
             - {name: BOWLINE_HOST_PID, value: "1"}
             - {name: BOWLINE_MAX_VOLUMES, value: {{ $.Values.node.maxVolumes | quote }}}
+            - {name: BOWLINE_MAX_MOVES, value: {{ $.Values.node.maxMoves | quote }}}
             - {name: BOWLINE_OVERCOMMIT, value: {{ $.Values.node.overcommit | quote }}}
             - {name: BOWLINE_TRANSFER_LIMIT, value: {{ include "bowline.size" $.Values.node.transferLimit | quote }}}
             {{- include "bowline.commonEnv" $ | nindent 12 }}

@@ -18,6 +18,10 @@ rules:
   {{- if .Values.attach.enabled }}
   - {apiGroups: [storage.k8s.io], resources: [volumeattachments, volumeattachments/status], verbs: [patch]}
   {{- end }}
+  {{- if .Values.mobility.enabled }}
+  - {apiGroups: [""], resources: [nodes], verbs: [patch]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  {{- end }}
   {{- if include "bowline.hasSnapshots" . }}
   # The provisioner keeps a snapshot from being deleted while it is being restored.
   - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshots], verbs: [get, list, watch, update]}
@@ -50,6 +54,11 @@ rules:
   # The driver finds its node plugins, and keeps its notes.
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [configmaps], verbs: [get, list, create, patch, delete]}
+  {{- if .Values.mobility.enabled }}
+  - {apiGroups: [""], resources: [podtemplates], verbs: [get], resourceNames: [bowline-guard]}
+  - {apiGroups: [""], resources: [pods], verbs: [create, delete]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch, create, delete]}
+  {{- end }}
   # The sidecars elect a leader, and publish capacity that belongs to the Deployment.
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, update]}
   - {apiGroups: [storage.k8s.io], resources: [csistoragecapacities], verbs: [get, list, watch, create, update, delete]}

@@ -1,4 +1,8 @@
-{{- range $name, $class := .Values.storageClasses }}
+{{- $classes := deepCopy .Values.storageClasses }}
+{{- if .Values.mobility.enabled }}
+  {{- $classes = mergeOverwrite (dict "bowline-follow" (dict "parameters" (dict "mobility" "follow"))) $classes }}
+{{- end }}
+{{- range $name, $class := $classes }}
 {{- if not (kindIs "invalid" $class) }}
 ---
 apiVersion: storage.k8s.io/v1

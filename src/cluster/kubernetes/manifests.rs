@@ -7,6 +7,11 @@ use crate::DRIVER_NAME;
 use crate::cluster::Reach;
 use crate::pool::{Content, Record};
 
+pub(super) fn affinity(reach: &Reach) -> Value {
+    let (key, value) = reach.label();
+    json!({"required": {"nodeSelectorTerms": [{"matchExpressions": [{"key": key, "operator": "In", "values": [value]}]}]}})
+}
+
 /// A PV that is kept for the claim that the volume was made for, and never deletes its data.
 /// It has the old PV's name, so the two cannot exist side by side.
 pub fn persistent_volume(record: &Record, reach: &Reach, storage_class: &str, access_mode: &str) -> Value {
@@ -16,8 +21,6 @@ pub fn persistent_volume(record: &Record, reach: &Reach, storage_class: &str, ac
         Content::Blank | Content::Formatting => record.layout.filesystem,
         Content::Filesystem(_) | Content::Raw => None,
     };
-    let (key, value) = reach.label();
-    let here = json!({"key": key, "operator": "In", "values": [value]});
     let mut spec = json!({
         "capacity": {"storage": record.size.to_string()},
         "accessModes": [if record.read_only { "ReadOnlyMany" } else { access_mode }],
@@ -25,7 +28,7 @@ pub fn persistent_volume(record: &Record, reach: &Reach, storage_class: &str, ac
         "persistentVolumeReclaimPolicy": "Retain",
         "storageClassName": storage_class,
         "csi": {"driver": DRIVER_NAME, "volumeHandle": record.id},
-        "nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": [here]}]}},
+        "nodeAffinity": affinity(reach),
     });
     if let Some(filesystem) = filesystem {
         spec["csi"]["fsType"] = json!(filesystem);

@@ -2,18 +2,26 @@
 
 mod discovery;
 pub mod manifests;
+pub(super) mod objects;
 mod placements;
 mod pools;
+mod replacements;
 mod secrets;
+pub(super) mod view;
+mod whereabouts;
 
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::{ConfigMap, Node, PersistentVolume};
+use k8s_openapi::api::core::v1::{ConfigMap, Node};
 use k8s_openapi::api::storage::v1::VolumeAttachment;
-use kube::{Api, Client};
+use kube::Client;
+use serde_json::Value;
 
 pub(super) use discovery::Plugin;
+pub(super) use objects::Mirror;
+use objects::{Objects, list, text};
 pub(super) use pools::PoolNote;
+pub(super) use view::View;
 
 use super::{Error, Result};
 use crate::DRIVER_NAME;
@@ -23,42 +31,38 @@ const PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Kubernetes {
     client: Client,
-    /// In the driver's own namespace.
-    notes: Api<ConfigMap>,
-    nodes: Api<Node>,
-    volumes: Api<PersistentVolume>,
 }
 
 impl Kubernetes {
     /// Uses the pod's service account, or else the kubeconfig.
     pub async fn connect() -> Result<Self> {
-        let client = Client::try_default().await?;
-        let (nodes, volumes) = (Api::all(client.clone()), Api::all(client.clone()));
-        Ok(Self { notes: Api::default_namespaced(client.clone()), nodes, volumes, client })
+        Ok(Self { client: Client::try_default().await? })
+    }
+
+    fn notes(&self) -> Objects {
+        self.within::<ConfigMap>(None)
     }
 
     /// The uid of the Node of this name, read afresh. It changes if the Node is deleted and made again.
     pub(super) async fn node_uid(&self, node: &str) -> Result<Option<String>> {
-        if !is_object_name(node) {
-            return Ok(None);
-        }
-        Ok(bounded(self.nodes.get_metadata_opt(node)).await?.and_then(|node| node.metadata.uid))
+        Ok(self.all::<Node>().get(node).await?.and_then(|node| text(&node, "/metadata/uid")))
     }
 
     pub(super) async fn is_out_of_service(&self, node: &str) -> Result<bool> {
-        if !is_object_name(node) {
-            return Ok(false);
-        }
-        let taints = bounded(self.nodes.get_opt(node)).await?.and_then(|node| node.spec?.taints).unwrap_or_default();
-        Ok(taints.iter().any(|taint| taint.key == "node.kubernetes.io/out-of-service"))
+        let node = self.all::<Node>().get(node).await?.unwrap_or_default();
+        Ok(list(&node, "/spec/taints").iter().any(|taint| taint["key"] == "node.kubernetes.io/out-of-service"))
     }
 
     /// Whether Kubernetes has, or is making, an attachment of the volume to the node.
     pub(super) async fn wants_attached(&self, id: ImageId, node: &str) -> Result<bool> {
         let digest = ring::digest::digest(&ring::digest::SHA256, format!("{id}{DRIVER_NAME}{node}").as_bytes());
         let name = digest.as_ref().iter().fold("csi-".to_owned(), |name, byte| format!("{name}{byte:02x}"));
-        Ok(bounded(Api::<VolumeAttachment>::all(self.client.clone()).get_metadata_opt(&name)).await?.is_some())
+        Ok(self.all::<VolumeAttachment>().get(&name).await?.is_some())
     }
+}
+
+pub(super) fn has_ended(pod: &Value) -> bool {
+    matches!(pod["status"]["phase"].as_str(), Some("Succeeded" | "Failed"))
 }
 
 /// The client's own limit is made for watches, and is minutes long.

@@ -3,12 +3,10 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::core::v1::ConfigMap;
-use kube::api::{Patch, PatchParams};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{Kubernetes, Result, bounded};
+use super::{Kubernetes, Result};
 use crate::pool::PoolId;
 
 const NAME: &str = "bowline-pools";
@@ -36,26 +34,13 @@ impl PoolNote {
 
 impl Kubernetes {
     pub(in crate::cluster) async fn pool_notes(&self) -> Result<BTreeMap<PoolId, PoolNote>> {
-        let data = bounded(self.notes.get_opt(NAME)).await?.and_then(|notes| notes.data).unwrap_or_default();
-        Ok(data.iter().filter_map(|(id, text)| Some((id.parse().ok()?, PoolNote::parse(text)?))).collect())
+        let notes = self.notes().get(NAME).await?.unwrap_or_default();
+        let data = notes["data"].as_object().into_iter().flatten();
+        Ok(data.filter_map(|(id, text)| Some((id.parse().ok()?, PoolNote::parse(text.as_str()?)?))).collect())
     }
 
     /// Writes one key, so that controllers never overwrite each other.
     pub(in crate::cluster) async fn note_pool(&self, id: PoolId, note: &PoolNote) -> Result<()> {
-        let patch = json!({"data": {id.to_string(): json!(note).to_string()}});
-        let merge = async || self.notes.patch_metadata(NAME, &PatchParams::default(), &Patch::Merge(&patch)).await;
-        let write = async {
-            match merge().await {
-                Err(kube::Error::Api(status)) if status.is_not_found() => {
-                    let mut empty = ConfigMap::default();
-                    empty.metadata.name = Some(NAME.into());
-                    // If another controller was first, so much the better.
-                    _ = self.notes.create(&Default::default(), &empty).await;
-                    merge().await
-                }
-                merged => merged,
-            }
-        };
-        bounded(write).await.map(drop)
+        self.notes().put(NAME, &json!({"data": {id.to_string(): json!(note).to_string()}})).await
     }
 }

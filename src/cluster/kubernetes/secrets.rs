@@ -1,20 +1,19 @@
 //! Keeps the peer API's certificates in two Secrets.
 
 use k8s_openapi::api::core::v1::Secret;
-use kube::Api;
 use kube::api::{Patch, PatchParams};
 use serde_json::json;
 
-use super::{Kubernetes, Result, bounded};
+use super::{Kubernetes, Result, bounded, text};
 use crate::cluster::certificates::Bundle;
 use crate::cluster::tls::AUTHORITY_FILE;
 
 impl Kubernetes {
     /// Stores the bundles under these names, unless a matching pair is there. Gives whether it did.
     pub async fn ensure_secrets(&self, names: [&str; 2], bundles: [Bundle; 2]) -> Result<bool> {
-        let secrets = Api::<Secret>::default_namespaced(self.client.clone());
+        let secrets = self.within::<Secret>(None);
         let authority = async |name| -> Result<_> {
-            Ok(bounded(secrets.get_opt(name)).await?.and_then(|secret| secret.data?.remove(AUTHORITY_FILE)))
+            Ok(secrets.get(name).await?.and_then(|secret| text(&secret, &format!("/data/{AUTHORITY_FILE}"))))
         };
         // One without the other is of no use, since the key that could sign a match is gone.
         let (first, second) = (authority(names[0]).await?, authority(names[1]).await?);
@@ -27,8 +26,7 @@ impl Kubernetes {
                 "apiVersion": "v1", "kind": "Secret", "metadata": {"name": name},
                 "type": "kubernetes.io/tls", "stringData": files,
             });
-            bounded(secrets.patch_metadata(name, &PatchParams::apply("bowline").force(), &Patch::Apply(secret)))
-                .await?;
+            bounded(secrets.0.patch(name, &PatchParams::apply("bowline").force(), &Patch::Apply(&secret))).await?;
         }
         Ok(true)
     }

@@ -1,0 +1,92 @@
+//! Tells a claim how its volume's move is getting on. A call that is held open shows nothing.
+
+use std::time::{Duration, Instant};
+
+use k8s_openapi::api::core::v1::Event;
+use k8s_openapi::jiff::Timestamp;
+use parking_lot::Mutex;
+use serde_json::json;
+
+use super::Steward;
+use crate::DRIVER_NAME;
+use crate::cluster::{Cluster, Result};
+use crate::pool::ImageId;
+use crate::quantity::Bytes;
+
+const CANNOT_MOVE: &str = "VolumeCannotMove";
+const MOVING: &str = "VolumeMoving";
+const MOVED: &str = "VolumeMoved";
+
+/// Between Events of one kind. Those of progress start out more often, and slow down to this.
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+const FIRST_PAUSE: Duration = Duration::from_secs(1);
+
+impl Steward {
+    /// Moves the volume for as long as that `is_wanted`, with Events on its claim.
+    pub async fn narrate(
+        &self,
+        cluster: &Cluster,
+        id: ImageId,
+        node: &str,
+        is_wanted: &(dyn Fn() -> bool + Sync),
+    ) -> Result<()> {
+        let (started, latest) = (Instant::now(), Mutex::new((0, 0)));
+        let observer = |done, total| {
+            *latest.lock() = (done, total);
+            is_wanted()
+        };
+        let report = async {
+            let (mut pause, mut before) = (FIRST_PAUSE, (Instant::now(), 0));
+            loop {
+                tokio::time::sleep(pause).await;
+                let (done, total) = *latest.lock();
+                self.post(id, MOVING, &progress(node, [before.1, done, total], before.0.elapsed())).await;
+                (pause, before) = (LONGEST_PAUSE.min(pause * 2), (Instant::now(), done));
+            }
+        };
+        tokio::select! { moved = cluster.relocate(id, node, &observer) => moved?, () = report => {} }
+        self.post(id, MOVED, &format!("moved to {node} in {:.1?}", started.elapsed())).await;
+        Ok(())
+    }
+
+    /// Says why the volume cannot move, unless that was said a moment ago.
+    pub async fn explain(&self, id: ImageId, why: &str) {
+        let is_due = {
+            let mut explained = self.explained.lock();
+            explained.retain(|_, when| when.elapsed() < LONGEST_PAUSE);
+            !explained.contains_key(&id) && explained.insert(id, Instant::now()).is_none()
+        };
+        if is_due {
+            self.post(id, CANNOT_MOVE, why).await;
+        }
+    }
+
+    async fn post(&self, id: ImageId, reason: &str, message: &str) {
+        tracing::info!(%id, reason, message);
+        let Some(((namespace, name), uid)) = self.volume(id).and_then(|volume| volume.claim) else { return };
+        let now = Timestamp::now().strftime("%FT%TZ").to_string();
+        let event = json!({
+            "metadata": {"generateName": "bowline-"},
+            "involvedObject": {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "namespace": namespace, "name": name, "uid": uid},
+            "type": if reason == CANNOT_MOVE { "Warning" } else { "Normal" }, "reason": reason, "message": message,
+            "source": {"component": DRIVER_NAME}, "firstTimestamp": now, "lastTimestamp": now, "count": 1,
+        });
+        if let Err(error) = self.kubernetes.within::<Event>(Some(&namespace)).create(event).await {
+            tracing::warn!(%error, "cannot post an Event");
+        }
+    }
+}
+
+/// No percentage, since Kubernetes garbles the sign.
+fn progress(node: &str, [before, done, total]: [u64; 3], since: Duration) -> String {
+    let rate = done.saturating_sub(before) * 1000 / u64::try_from(since.as_millis()).unwrap_or(u64::MAX).max(1);
+    let amount = format!("moving to {node}: {} of {}", Bytes(done), Bytes(total));
+    match total.saturating_sub(done).checked_div(rate) {
+        Some(seconds) => format!(
+            "{amount}, {} a second, {} left",
+            Bytes(rate),
+            humantime::format_duration(Duration::from_secs(seconds))
+        ),
+        None => format!("{amount}, waiting for its turn"),
+    }
+}
