@@ -38,15 +38,19 @@ struct Routes {
 }
 
 impl Routes {
-    fn learn_travellers(&mut self, report: &Report) {
-        self.destinations.retain(|_, node| *node != report.node);
-        for (id, Travellers { guests, in_transit, ahead }) in
+    fn learn_guests(&mut self, report: &Report) {
+        for (id, Travellers { guests, in_transit, .. }) in
             report.pools.iter().filter_map(|pool| Some((pool.id?, &pool.travellers)))
         {
             self.guests.retain(|guest, pool| *pool != id || in_transit.contains(guest));
             self.guests.extend(guests.iter().map(|guest| (*guest, id)));
-            self.destinations.extend(ahead.iter().map(|ahead| (*ahead, report.node.clone())));
         }
+    }
+
+    fn learn_destinations(&mut self, report: &Report) {
+        let ahead = report.pools.iter().flat_map(|pool| &pool.travellers.ahead);
+        self.destinations.retain(|_, node| *node != report.node);
+        self.destinations.extend(ahead.map(|id| (*id, report.node.clone())));
     }
 
     /// Each time another comes first, so that a call which is repeated does not meet the same trouble.
@@ -168,9 +172,10 @@ impl Members {
         let travellers =
             |report: &Report| report.pools.iter().map(|pool| (pool.id, pool.travellers.clone())).collect::<Vec<_>>();
         if peer.report().is_none_or(|before| travellers(&before) != travellers(&report)) {
-            routes.learn_travellers(&report);
+            routes.learn_guests(&report);
             changed.notify_one();
         }
+        routes.learn_destinations(&report);
         if let Some(before) = peer.node().filter(|before| *before != report.node) {
             routes.by_node.remove(&before);
         }
