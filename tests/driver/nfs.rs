@@ -65,14 +65,22 @@ fn survives_a_cut(version: &'static str, locks: bool) -> bool {
         cut_at.elapsed()
     );
     new.up();
-    let acknowledged = writer.acknowledged();
-    assert!(blocks_in(&new) >= acknowledged);
+    let taken_over = blocks_in(&new);
+    assert!(taken_over >= writer.acknowledged());
     new.unpublish().and_then(|()| new.unstage()).unwrap();
     let before = fs::read(&image).unwrap();
 
     nfs.set_link(0, "up");
-    let (finally, outcome) = writer.stop();
-    let is_fenced = outcome.is_err() && finally == acknowledged && fs::read(&image).unwrap() == before;
+    // A block that landed just before the cut may be acknowledged only now. The new holder has that one.
+    eventually("the old holder's next write", || {
+        (writer.has_failed() || writer.acknowledged() > taken_over).then_some(())
+    });
+    let (acknowledged, outcome) = writer.stop();
+    let is_unchanged = fs::read(&image).unwrap() == before;
+    println!(
+        "NFS {version}, locks {locks}: {acknowledged} of {taken_over} blocks, {outcome:?}, unchanged: {is_unchanged}"
+    );
+    let is_fenced = outcome.is_err() && acknowledged <= taken_over && is_unchanged;
     if !locks {
         split.nodes[0].signal(Signal::SIGCONT);
         return is_fenced;

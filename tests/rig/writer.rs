@@ -53,6 +53,10 @@ impl Writer {
         self.state.acknowledged.load(SeqCst)
     }
 
+    pub fn has_failed(&self) -> bool {
+        self.thread.as_ref().is_some_and(JoinHandle::is_finished)
+    }
+
     #[track_caller]
     pub fn await_progress(&self) {
         let before = self.acknowledged();

@@ -27,8 +27,7 @@ rust() {
 # Builds the programs that a folder's go.mod pins, into a folder of target/tools.
 go_tools() {
   command -v go >/dev/null || packages golang-go
-  # With no inlining and no debugging data, the build takes much less time.
-  CGO_ENABLED=0 GOGC=400 go -C "tests/tools/$1" build -gcflags='all=-l -dwarf=false' -ldflags=-s -o "$tools/$2/" tool ||
+  CGO_ENABLED=0 go -C "tests/tools/$1" build -ldflags=-s -o "$tools/$2/" tool ||
     { echo "Building $1 takes Go 1.21 or later, which fetches the version that it needs." >&2; exit 1; }
 }
 
