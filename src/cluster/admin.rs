@@ -61,7 +61,7 @@ impl Cluster {
         let mut answers = join_all(self.members.pools().into_iter().map(in_pool)).await;
         answers.sort_by_key(|answer| !matches!(answer, Ok(Some(_))));
         let answer = answers.into_iter().find_map(Result::transpose);
-        answer.unwrap_or_else(|| Err(Error::NoSuchVolume(given)))
+        answer.unwrap_or(Err(Error::NoSuchVolume(given)))
     }
 
     /// A node's name as it is spelt, if there is one that differs only in case.

@@ -91,8 +91,8 @@ impl Node {
                 Err(error) => tracing::error!(pool = slot.settings.name, %error, "pool out of reach"),
             }
         }
-        for slot in node.slots.iter().filter(|slot| slot.is_shared()).cloned() {
-            let node = Arc::clone(&node);
+        for slot in node.slots.iter().filter(|slot| slot.is_shared()) {
+            let (node, slot) = (Arc::clone(&node), Arc::clone(slot));
             std::thread::spawn(move || node.watch(&slot));
         }
         tokio::spawn(Arc::clone(&node).sweep());
