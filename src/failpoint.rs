@@ -9,20 +9,27 @@ pub fn skips(_name: &str) -> bool {
     false
 }
 
-/// Counts down the number in the file that `BOWLINE_FAILPOINT_FILE` names, and dies at zero as if
-/// by `kill -9`, leaving the name of the point in that file. Without the file nothing happens.
+/// Counts down the number in the file that `BOWLINE_FAILPOINT_FILE` names, and dies at zero as if by `kill -9`,
+/// leaving the name of the point in that file. After `hold `, it waits there instead until the file is removed.
 #[cfg(feature = "failpoints")]
 pub fn reached(name: &str) {
     static COUNTDOWN: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
-    let Some(path) = std::env::var_os("BOWLINE_FAILPOINT_FILE") else { return };
+    let Some(path) = std::env::var_os("BOWLINE_FAILPOINT_FILE").map(std::path::PathBuf::from) else { return };
     let _one_at_a_time = COUNTDOWN.lock();
     let Ok(text) = std::fs::read_to_string(&path) else { return };
-    match text.parse::<u32>() {
-        Ok(left) if left > 0 => std::fs::write(&path, (left - 1).to_string()).expect("count down"),
-        Err(_) if text != name => {}
-        _ => {
+    let (verb, point) = text.split_at(if text.starts_with("hold ") { 5 } else { 0 });
+    match point.parse::<u32>() {
+        Ok(left) if left > 0 => std::fs::write(&path, format!("{verb}{}", left - 1)).expect("count down"),
+        Err(_) if point != name => {}
+        _ if verb.is_empty() => {
             std::fs::write(&path, format!("killed at {name}")).expect("name the point");
             nix::sys::signal::kill(nix::unistd::getpid(), nix::sys::signal::SIGKILL).expect("die");
+        }
+        _ => {
+            std::fs::write(&path, format!("held at {name}")).expect("name the point");
+            while path.exists() {
+                std::thread::sleep(std::time::Duration::from_millis(1));
+            }
         }
     }
 }

@@ -256,6 +256,6 @@ impl Directory {
     }
 }
 
-fn open_in(folder: &File, name: &str, flags: OFlags) -> io::Result<File> {
+pub(super) fn open_in(folder: &File, name: &str, flags: OFlags) -> io::Result<File> {
     Ok(rustix::fs::openat(folder, name, flags | OFlags::CLOEXEC | OFlags::NOFOLLOW, Mode::RUSR | Mode::WUSR)?.into())
 }

@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::io::Errno;
 
+use super::directory::open_in;
 use super::generations::{Generations, if_still_there, refresh};
 use super::{Error, ImageId, Key, Result, locks};
 use crate::failpoint;
@@ -69,12 +70,8 @@ impl Folders {
         Ok(Self { _turns: Some(self.turns()?), ..self })
     }
 
-    fn open_in_top(&self, name: &str, flags: OFlags) -> io::Result<File> {
-        Ok(rustix::fs::openat(&self.top, name, flags | OFlags::CLOEXEC, Mode::RUSR | Mode::WUSR)?.into())
-    }
-
     pub fn turns(&self) -> Result<File> {
-        Ok(self.open_in_top(TURNS, OFlags::RDWR | OFlags::CREATE).doing("open the pool's file of turns")?)
+        Ok(open_in(&self.top, TURNS, OFlags::RDWR | OFlags::CREATE).doing("open the pool's file of turns")?)
     }
 
     pub fn take_on_ballast(&self) {
@@ -83,7 +80,7 @@ impl Folders {
             // Random, so that a server which compresses has to keep it.
             io::copy(&mut File::open("/dev/urandom")?.take(missing), &mut file)
         };
-        _ = self.open_in_top(BALLAST, OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND).and_then(top_up);
+        _ = open_in(&self.top, BALLAST, OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND).and_then(top_up);
     }
 
     /// Fails if another node has changed the record since this one's turn began, and so the turn was lost.

@@ -4,10 +4,11 @@
 use std::fs::File;
 use std::io::{self, Read, Write};
 
-use rustix::fs::{Advice, AtFlags, Mode, OFlags, StatxFlags};
+use rustix::fs::{Advice, AtFlags, OFlags, StatxFlags};
 use rustix::io::Errno;
 use uuid::Uuid;
 
+use super::directory::open_in;
 use crate::failpoint;
 use crate::os::{if_exists, patiently};
 
@@ -46,11 +47,6 @@ impl Generations<'_> {
         Ok(if_still_there(refresh(self.0).and_then(|()| names_in(self.0)))?.unwrap_or_default())
     }
 
-    fn open(&self, name: &str, flags: OFlags) -> io::Result<File> {
-        Ok(rustix::fs::openat(self.0, name, flags | OFlags::CLOEXEC | OFlags::NOFOLLOW, Mode::RUSR | Mode::WUSR)?
-            .into())
-    }
-
     fn remove(&self, name: &str) -> io::Result<()> {
         if_exists(rustix::fs::unlinkat(self.0, name, AtFlags::empty())).map(drop)
     }
@@ -70,7 +66,7 @@ impl Generations<'_> {
         let attempt = || {
             let (newest @ 1.., mut text) = (self.newest()?, Vec::new()) else { return Ok(Some(None)) };
             let read =
-                self.open(&name_of(newest), OFlags::RDONLY).and_then(|file| file.take(most).read_to_end(&mut text));
+                open_in(self.0, &name_of(newest), OFlags::RDONLY).and_then(|file| file.take(most).read_to_end(&mut text));
             // Newer ones may have replaced it since it was listed.
             if_still_there(read).map(|read| read.map(|_| Some((newest, text))))
         };
@@ -81,7 +77,7 @@ impl Generations<'_> {
     pub fn commit(&self, base: u64, text: &[u8]) -> io::Result<bool> {
         let uncommitted = format!("{}{UNCOMMITTED}", Uuid::new_v4().simple());
         let link = || {
-            let mut file = self.open(&uncommitted, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;
+            let mut file = open_in(self.0, &uncommitted, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;
             file.write_all(text)?;
             file.sync_data()?;
             drop(file);

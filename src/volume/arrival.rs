@@ -60,11 +60,10 @@ impl Node {
 
     /// Keeps room for an image that is to come from the pool `from`.
     pub async fn reserve(self: &Arc<Self>, pool: PoolId, record: Record, data: u64, from: PoolId) -> Result<()> {
-        let turn = self.take_turn(record.id)?;
-        self.in_pool(pool, move |_, pool| {
-            let (_turn, passage) = (turn, Some(Passage::Arriving(Arrival { from, ticket: None, base: None })));
+        self.in_turn_at(pool, record.id, move |_, pool| {
+            let passage = Some(Passage::Arriving(Arrival { from, ticket: None, base: None }));
             match pool.copy_record(record.id)? {
-                None => start(pool, Record { passage, ..record }, data).map(drop),
+                None => start(pool, Record { passage, ..record }, data).map(|kept| tracing::info!(id = %kept.record.id, "room reserved")),
                 Some(_) => Ok(()),
             }
         })
@@ -89,7 +88,7 @@ impl Node {
             let is_changes = arrival.ticket.and(arrival.base).is_some();
             let before = data_size(&draft.image, if is_changes { draft.record.size } else { start })
                 .doing("measure the draft")?;
-            tracing::info!(from = start, data = remote.data, only_changes = is_changes, "receiving");
+            tracing::info!(from = start, data = remote.data, only_changes = is_changes, %id, "receiving");
             let goes_on = |received: u64| {
                 incoming.received.store(incoming.data.min(before + received), Ordering::Relaxed);
                 !incoming.stop.is_cancelled()
@@ -103,9 +102,8 @@ impl Node {
 
     /// Makes the draft the image, once its source has handed over. Gives false if there is no such draft.
     pub async fn activate(self: &Arc<Self>, pool: PoolId, id: ImageId, ticket: u64) -> Result<bool> {
-        let turn = self.take_turn(id)?;
-        self.in_pool(pool, move |_, pool| {
-            let (_turn, found) = (turn, pool.copy_record(id)?);
+        self.in_turn_at(pool, id, move |_, pool| {
+            let found = pool.copy_record(id)?;
             let Some(record) = found.filter(|record| record.may_be_handed_to() && record.ticket() == Some(ticket))
             else {
                 return Ok(false);
@@ -130,9 +128,8 @@ impl Node {
         if !is_settled {
             self.incoming.lock().get(&id).inspect(|incoming| incoming.stop.cancel());
         }
-        let turn = self.take_turn(id)?;
-        self.in_pool(pool, move |node, pool| {
-            let (_turn, found) = (turn, pool.copy_record(id)?);
+        self.in_turn_at(pool, id, move |node, pool| {
+            let found = pool.copy_record(id)?;
             let Some(record) = found.filter(|record| record.is_in_transit() && record.ticket() == ticket) else {
                 return Ok(true);
             };

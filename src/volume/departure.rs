@@ -111,9 +111,7 @@ impl Node {
         ticket: Option<u64>,
         base: Option<u64>,
     ) -> Result<Option<PoolId>> {
-        let turn = self.take_turn(id)?;
-        self.in_pool(pool, move |node, pool| {
-            let _turn = turn;
+        self.in_turn_at(pool, id, move |node, pool| {
             match pool.copy_record(id)?.filter(|record| ticket.is_some() && record.ticket() == ticket) {
                 Some(Record { passage: Some(Passage::HandedOver { to, .. }), .. }) => return Ok(Some(to)),
                 Some(record) if record.is_present() => Volume { node, pool, record }.stay()?,

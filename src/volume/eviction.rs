@@ -28,8 +28,8 @@ impl Node {
 
     /// Stops all I/O to the volume here, unmounts it and releases its device. Only that last step waits for pods.
     pub(super) fn evict(&self, pool: &Pool, id: ImageId) -> Result<()> {
-        let (devices, mounts) =
-            (self.devices.of_image(id, pool.image_metadata(id)?.as_ref()), self.devices.mounts(id)?);
+        let image = pool.image_metadata(id)?;
+        let (devices, mounts) = (self.devices.of_image(id, image.as_ref()), self.devices.mounts(id)?);
         if devices.is_empty() {
             return Ok(());
         }
@@ -53,7 +53,7 @@ impl Node {
                 _ = File::create(path);
             }
         }
-        match self.release(id, pool.image_metadata(id)?) {
+        match self.release(id, image) {
             Err(Error::Block(block::Error::DeviceInUse { users, .. })) => {
                 Err(Error::StillRunning { node: self.id().into(), users })
             }

@@ -241,6 +241,21 @@ impl Node {
         .await
     }
 
+    /// Like [`Self::in_turn`], for the copy in one local pool, of an image that is moving.
+    pub(super) async fn in_turn_at<T: Send + 'static>(
+        self: &Arc<Self>,
+        pool: PoolId,
+        id: ImageId,
+        work: impl FnOnce(&Self, &Pool) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let turn = self.take_turn(id)?;
+        self.in_pool(pool, move |node, pool| {
+            let _turn = turn;
+            work(node, pool)
+        })
+        .await
+    }
+
     /// Like [`Self::in_turn`], for a volume that must exist.
     pub(super) async fn change<T: Send + 'static>(
         self: &Arc<Self>,

@@ -43,7 +43,6 @@ pub fn a_writer_sees_no_error_while_everything_around_it_restarts(cluster: &mut 
     host.machine().kill("^bowline controller");
     cluster.nodes[0].machine().kill("^bowline node");
     cluster.nodes[0].machine().kill("^[^ ]*/kubelet ");
-    cluster.nodes[0].start_kubelet();
     store(cluster, &["after-kills"], "node-a");
     assert_still_writing(cluster, "writer");
 

@@ -87,6 +87,14 @@ fn name_of_volume(cluster: &Kubernetes, claim: &str) -> String {
     cluster.volume_of(claim)["metadata"]["name"].as_str().unwrap().into()
 }
 
+/// Asserts that the node had room set aside for both volumes before it took a byte of either.
+fn assert_room_came_first(cluster: &Kubernetes, node: &str, claims: [&str; 2]) {
+    let log = cluster.kubectl(&["logs", "--namespace=bowline", &cluster.plugin_on(node)]);
+    let ids = claims.map(|claim| cluster.volume_of(claim)["spec"]["csi"]["volumeHandle"].as_str().unwrap().to_owned());
+    let first = |step| ids.each_ref().map(|id| log.lines().position(|line| line.contains(step) && line.contains(id)).unwrap());
+    assert!(first("room reserved").iter().max() < first("receiving").iter().min(), "{log}");
+}
+
 pub fn a_database_stays_through_restarts_and_moves_on_a_drain(cluster: &mut Kubernetes) {
     cluster.install(SETTINGS);
     cluster.kubectl(&["cordon", "node-a"]);
@@ -125,6 +133,7 @@ pub fn a_database_stays_through_restarts_and_moves_on_a_drain(cluster: &mut Kube
     assert!(drain(cluster, "node-b", "3m"));
     sh!("find", cluster.nodes[1].pool, "-mindepth", "1", "-delete");
     assert_eq!(commit_row(cluster), ("node-a".into(), 8));
+    assert_room_came_first(cluster, "node-a", ["data-db-0", "log-db-0"]);
     cluster.wait_for_event("data-db-0", " a second, ");
     cluster.wait_for_event("idle", "moved to node-a");
     await_labels(cluster, [3, 0]);

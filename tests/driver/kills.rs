@@ -1,10 +1,8 @@
 //! The driver is killed after each durable step of each operation. Then the call is repeated, or reversed.
 
 use std::fs;
-use std::time::Duration;
 
 use crate::rig::client::Outcome;
-use crate::rig::split::{NODES, Split};
 use crate::rig::volume::Level::{self, *};
 use crate::rig::{Claim, GIB, MIB, Rig, Sandbox, Volume, assert_clean, eventually};
 
@@ -248,61 +246,3 @@ fn an_offline_growth_can_be_killed_at_any_write() {
     assert!(kills > 5);
 }
 
-/// The source, the target and the controller in turn, for a move from the pool that made the volume and back to it.
-fn a_move_is_killed_anywhere(is_copied_ahead: bool) {
-    let (mut split, mut kills) = (Split::new().insistent(), 0);
-    for (victim, from) in [0, 1, 2].into_iter().flat_map(|victim| [(victim, 0), (victim, 1)]) {
-        for (step, reverses) in (0..).flat_map(|step| [(step, false), (step, true)]) {
-            let volume = split.claim("one").kind("raw").size(2 * MIB).follows().on("node-a").create();
-            let (here, there) = (split.on(from, &volume), split.on(1 - from, &volume));
-            here.up();
-            here.write(0).unwrap();
-            if is_copied_ahead {
-                split.command(&["move", &volume.id, "--to", &there.node_id]).unwrap();
-            }
-            here.write(1).unwrap();
-            here.down();
-
-            let failpoint = split.process(victim).failpoint.clone();
-            fs::write(&failpoint, step.to_string()).unwrap();
-            let outcome =
-                Volume { controller: there.controller.impatient(Duration::from_secs(60)), ..there.clone() }.attach();
-            let point = fs::read_to_string(&failpoint).unwrap();
-            fs::remove_file(&failpoint).unwrap();
-            let was_killed = point.starts_with("killed");
-            println!("process {victim} {point}, then {}", if reverses { "reversed" } else { "repeated" });
-            assert!(split.present_on(&volume).len() <= 1 && (was_killed || outcome.is_ok()));
-            if was_killed {
-                kills += 1;
-                split.process(victim).restart();
-            }
-
-            let winner = if reverses { there.detach().map(|()| &here).unwrap() } else { &there };
-            winner.up();
-            winner.assert_holds(1);
-            assert_eq!(split.present_on(&volume), [&winner.node_id]);
-            if is_copied_ahead {
-                eventually("the copy to be called off", || {
-                    split.command(&["move", &volume.id, "--to", &winner.node_id]).ok()
-                });
-            }
-            split.await_images(NODES.map(|node| usize::from(node == winner.node_id)));
-            winner.remove();
-            split.assert_nothing_left();
-            if !was_killed {
-                break;
-            }
-        }
-    }
-    assert!(kills > 100);
-}
-
-#[test]
-fn a_move_survives() {
-    a_move_is_killed_anywhere(false);
-}
-
-#[test]
-fn the_last_step_of_a_move_that_was_copied_ahead_survives() {
-    a_move_is_killed_anywhere(true);
-}

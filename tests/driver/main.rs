@@ -6,6 +6,7 @@ mod rig;
 mod attach;
 mod bad_disks;
 mod bad_input;
+mod broken_moves;
 mod changes;
 mod controller;
 mod failover;

@@ -234,6 +234,16 @@ fn moves_take_turns_and_hold_up_no_other_attachment() {
 }
 
 #[test]
+fn on_a_terminal_move_and_evacuate_draw_bars() {
+    let split = slow_nodes(&[]);
+    slow_volume(&split, "one");
+    for words in ["move one --to=node-b", "evacuate node-b"] {
+        let screen = split.controller.on_terminal(words);
+        assert!(screen.contains("/96.00 MiB") && screen.contains('█') && screen.contains("has moved"), "{screen}");
+    }
+}
+
+#[test]
 fn after_copying_ahead_only_the_changes_are_sent() {
     let mut split = Split::new();
     let mut here = split.claim("pvc-1").kind("raw").thin().size(64 * MIB).follows().on("node-a").up();

@@ -5,6 +5,7 @@ pub mod client;
 pub mod gluster;
 pub mod guest;
 pub mod kubernetes;
+pub mod link;
 pub mod nfs;
 pub mod sandbox;
 pub mod sanity;
@@ -219,7 +220,7 @@ pub fn print_logs_on_failure(folder: &Path) {
     for name in names_in(folder).iter().filter(|name| std::thread::panicking() && name.ends_with(".log")) {
         let log = std::fs::read_to_string(folder.join(name)).unwrap_or_default();
         let lines: Vec<_> = log.lines().collect();
-        lines[lines.len().saturating_sub(6)..].iter().for_each(|line| eprintln!("{name}: {line}"));
+        lines[lines.len().saturating_sub(6)..].iter().for_each(|line| eprintln!("{name}: {line:.400}"));
     }
 }
 

@@ -96,6 +96,20 @@ impl Server {
         })
     }
 
+    /// Runs a command against this server. Gives what it printed, as an error if it failed.
+    pub fn command(&self, words: &[&str]) -> Result<String, String> {
+        let output = bowline().args(words).env("BOWLINE_ENDPOINT", &self.socket).output().unwrap();
+        let text = |bytes: Vec<u8>| String::from_utf8(bytes).unwrap();
+        if output.status.success() { Ok(text(output.stdout)) } else { Err(text([output.stdout, output.stderr].concat())) }
+    }
+
+    /// All that a command draws on a terminal.
+    pub fn on_terminal(&self, words: &str) -> String {
+        let line = format!("stty cols 120 rows 40; exec '{}' {words}", program().display());
+        let mut script = Command::new("script");
+        super::run(script.args(["-qec", &line, "/dev/null"]).env("BOWLINE_ENDPOINT", &self.socket).env("TERM", "xterm"))
+    }
+
     pub fn log(&self) -> String {
         fs::read_to_string(&self.log).unwrap()
     }

@@ -78,11 +78,8 @@ impl Split {
         volume.moved_to(NODES[index], &self.nodes[index].csi)
     }
 
-    /// Runs a command against the controller. Gives what it printed, as an error if it failed.
     pub fn command(&self, words: &[&str]) -> Result<String, String> {
-        let output = bowline().args(words).env("BOWLINE_ENDPOINT", &self.controller.socket).output().unwrap();
-        let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
-        if output.status.success() { Ok(text) } else { Err(text) }
+        self.controller.command(words)
     }
 
     /// How many images each node has.

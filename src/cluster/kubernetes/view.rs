@@ -36,6 +36,10 @@ impl Node {
             keeps_volumes: KEEP_VOLUMES.iter().any(is_set),
         })
     }
+
+    pub fn is_draining(&self) -> bool {
+        self.is_cordoned && !self.keeps_volumes
+    }
 }
 
 /// A claim's namespace and name.
@@ -140,7 +144,7 @@ impl View {
     }
 
     pub fn is_draining(&self, node: &str) -> bool {
-        self.nodes.get(node).is_some_and(|node| node.is_cordoned && !node.keeps_volumes)
+        self.nodes.get(node).is_some_and(Node::is_draining)
     }
 }
 

@@ -174,7 +174,7 @@ impl Steward {
     async fn rescue(self: Arc<Self>, cluster: Arc<Cluster>, id: ImageId, node: String, together: Vec<ImageId>) {
         let is_wanted = || {
             let holder = cluster.members.node_of(id).unwrap_or_default();
-            let is_draining = |found: &Node| found.name == holder && found.is_cordoned && !found.keeps_volumes;
+            let is_draining = |found: &Node| found.name == holder && found.is_draining();
             let has_cause = cluster.members.destination_of(id).is_some()
                 || self.nodes.borrow().iter().flat_map(HashMap::values).any(is_draining);
             has_cause && self.pods_of(id).iter().filter_map(|pod| pod.node.as_ref()).all(|bound| *bound == node)

@@ -27,7 +27,8 @@ impl Hub {
     pub fn start(folder: &Path, nodes: &[&str]) -> Self {
         nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNET).unwrap();
         sh!("ip", "link", "set", "lo", "up");
-        sh!("ip", "link", "add", BRIDGE, "up", "type", "bridge");
+        // Otherwise it takes the address of a port, and changes it whenever a node comes or goes.
+        sh!("ip", "link", "add", BRIDGE, "address", "02:00:00:00:00:01", "up", "type", "bridge");
         sh!("ip", "address", "add", format!("{HUB}/24"), "dev", BRIDGE);
         sh!("ip", "address", "add", SERVICE, "dev", "lo");
         fs::write("/proc/sys/net/ipv4/ip_forward", "1").unwrap();

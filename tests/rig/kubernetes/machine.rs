@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command};
+use std::process::{Child, Command, Stdio};
 
 use crate::rig::{eventually, run};
 use crate::{cmd, sh};
@@ -50,7 +50,7 @@ impl Machine {
             "--pid",
         ]);
         let launcher =
-            launcher.args(["--kill-child", "bash", "-c", "while :; do sleep 1h & wait; done"]).spawn().unwrap();
+            launcher.args(["--kill-child", "bash", "-c", "while :; do sleep 1h & wait; done"]).stderr(Stdio::null()).spawn().unwrap();
         let children = format!("/proc/{0}/task/{0}/children", launcher.id());
         let is_init = |pid: &String| {
             fs::read_to_string(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line.starts_with("bash"))
@@ -122,22 +122,13 @@ impl Machine {
         command
     }
 
-    /// Starts a service, which ends with the machine.
+    /// Starts a service that is started again whenever it exits, as systemd would, and ends with the machine.
     pub fn start(&self, program: &str, arguments: &[&str]) {
         let name = program.rsplit('/').next().unwrap();
         let log = File::options().create(true).append(true).open(self.home.join(format!("{name}.log"))).unwrap();
         let mut command = self.command("setsid");
-        assert!(
-            command
-                .arg("--fork")
-                .arg(program)
-                .args(arguments)
-                .stdout(log.try_clone().unwrap())
-                .stderr(log)
-                .status()
-                .unwrap()
-                .success()
-        );
+        command.args(["--fork", "sh", "-c", r#"while :; do "$@"; sleep 1; done"#, "service", program]).args(arguments);
+        assert!(command.stdout(log.try_clone().unwrap()).stderr(log).status().unwrap().success());
     }
 
     /// Kills the machine's processes whose command line matches, and asserts that there were some.

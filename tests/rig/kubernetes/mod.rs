@@ -140,7 +140,9 @@ impl Drop for Kubernetes {
         for question in ["get nodes,pods,pvc,pv,volumeattachments -A -owide", "events -A --types=Warning", logs] {
             let output =
                 self.hub.tool("kubectl").arg("--request-timeout=5s").args(question.split(' ')).output().unwrap();
-            eprintln!("{}", String::from_utf8_lossy(&[output.stdout, output.stderr].concat()));
+            let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+            let latest = text.lines().skip(text.lines().count().saturating_sub(40));
+            latest.for_each(|line| eprintln!("{}", line.split_whitespace().collect::<Vec<_>>().join(" ")));
         }
     }
 }

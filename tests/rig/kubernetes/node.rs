@@ -132,7 +132,7 @@ impl Node {
         write("kubelet.json", kubelet.to_string());
     }
 
-    pub fn start_kubelet(&self) {
+    fn start_kubelet(&self) {
         let identity =
             [format!("--kubeconfig=/run/shared/{}.conf", self.name), format!("--hostname-override={}", self.name)];
         let address = format!("--node-ip=10.200.0.1{}", self.number);
@@ -142,7 +142,10 @@ impl Node {
 
     /// Every process dies at once, and the loop devices go as they would with the kernel.
     pub fn power_off(&mut self) {
-        self.machine = None;
+        // A dead machine's network can linger, and would answer for the address that its next boot takes.
+        if let Some(machine) = self.machine.take() {
+            sh!("ip", "link", "delete", format!("node{}", machine.pid));
+        }
         tear_down(Vec::new(), self.devices());
         eventually("the node's loop devices to go", || self.devices().is_empty().then_some(()));
     }
