@@ -13,6 +13,7 @@ pub mod volume;
 
 mod choice;
 mod failpoint;
+mod metrics;
 mod os;
 pub mod quantity;
 

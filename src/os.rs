@@ -16,6 +16,10 @@ impl OsError {
     pub fn errno(&self) -> Option<Errno> {
         Errno::from_io_error(&self.source)
     }
+
+    pub fn is_lack_of_space(&self) -> bool {
+        matches!(self.errno(), Some(Errno::NOSPC | Errno::DQUOT))
+    }
 }
 
 pub trait Context<T> {

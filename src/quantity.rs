@@ -55,19 +55,24 @@ fn scale_of(unit: &str) -> Option<u128> {
     Some(base.pow(power))
 }
 
+const UNITS: [(u32, &str); 6] = [(60, "EiB"), (50, "PiB"), (40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")];
+
+impl Bytes {
+    /// In its largest unit, to two places.
+    pub fn rounded(self) -> String {
+        let (shift, unit) = UNITS.into_iter().find(|(shift, _)| self.0 >> shift > 0).unwrap_or((0, "B"));
+        let places = if self.0.is_multiple_of(1 << shift) { 0 } else { 2 };
+        format!("{:.places$} {unit}", self.0 as f64 / (1u64 << shift) as f64)
+    }
+}
+
+/// Volume sizes stay exact, so that two that differ never read the same.
 impl fmt::Display for Bytes {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let units = [(60, "EiB"), (50, "PiB"), (40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")];
-        let Some((shift, unit)) = units.into_iter().find(|(shift, _)| self.0 >> shift > 0) else {
-            return write!(out, "{} B", self.0);
-        };
-        // Volume sizes stay exact, so that two that differ never read the same.
-        if let Some((shift, unit)) =
-            units.into_iter().find(|(shift, _)| *shift >= 20 && self.0.is_multiple_of(1 << shift))
-        {
-            return write!(out, "{} {unit}", self.0 >> shift);
+        match UNITS.into_iter().find(|(shift, _)| *shift >= 20 && self.0 > 0 && self.0.is_multiple_of(1 << shift)) {
+            Some((shift, unit)) => write!(out, "{} {unit}", self.0 >> shift),
+            None => out.write_str(&self.rounded()),
         }
-        write!(out, "{:.2} {unit}", self.0 as f64 / (1u64 << shift) as f64)
     }
 }
 

@@ -9,6 +9,7 @@ image:
 #   path        where it is on the node
 #   reserve     space that volumes leave free, as bytes or a percentage
 #   mountPoint  whether path must be the top of a mounted filesystem
+#   keepDeleted how long a deleted volume can be brought back, such as 7d; it keeps its space meanwhile
 #   shared      whether path is one directory (NFS, CephFS, GlusterFS) that several nodes have mounted
 #   nfs         in place of path, an export for the driver to mount and share: {server, export, options}
 # /var/lib/bowline is taken to be on the root disk: it need not be a mount point, and 20% is reserved so
@@ -64,6 +65,23 @@ tls:
   source: generated
   controllerSecret: bowline-controller-tls
   nodeSecret: bowline-node-tls
+
+health:
+  # How often every volume is looked at, for Events on its claim.
+  interval: 1m
+  # Evicts a pod whose filesystem has shut down, if something would replace it. It lets the controller list and evict pods.
+  evictPods: false
+
+metrics:
+  enabled: false
+  port: 9809
+  # These two need the Prometheus operator.
+  serviceMonitor: false
+  rules: false
+  # A ConfigMap with the label grafana_dashboard, which Grafana's sidecar loads.
+  dashboard: false
+  # For all three, such as the one that your Prometheus selects by.
+  labels: {}
 
 networkPolicy:
   enabled: true

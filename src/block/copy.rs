@@ -69,7 +69,7 @@ fn length_of(chunk: &Range<u64>) -> usize {
 
 /// A filesystem that cannot do direct I/O refuses this, and stays buffered.
 pub fn go_direct(file: &File) {
-    _ = rustix::fs::fcntl_setfl(file, OFlags::DIRECT);
+    _ = rustix::fs::fcntl_getfl(file).and_then(|flags| rustix::fs::fcntl_setfl(file, flags | OFlags::DIRECT));
 }
 
 /// Cuts ascending ranges into aligned chunks that do not overlap.

@@ -32,11 +32,13 @@ pub enum Error {
     BadMkfsOption { option: String, problem: String },
     #[error("bad mount option {option:?}: {problem}")]
     BadMountOption { option: String, problem: String },
-    #[error("cannot mount the {filesystem} on {device}: {cause}; nothing was reformatted, and it may need repair")]
+    #[error(
+        "cannot mount the {filesystem} on {device}: {cause}; nothing was reformatted, and it may need `bowline repair`"
+    )]
     Unmountable { filesystem: Filesystem, device: LoopNumber, cause: String },
     #[error("cannot mount {export}: {cause}")]
     NfsRefused { export: String, cause: String },
-    #[error("the ext4 on {device} needs repair by hand, and was left as it is: {findings}")]
+    #[error("the ext4 on {device} needs `bowline repair`, and was left as it is: {findings}")]
     NeedsRepair { device: LoopNumber, findings: String },
     #[error(
         "the source holds a btrfs that was copied with its log unreplayed; restore it as raw block, or copy it again"

@@ -9,6 +9,8 @@ use super::tool::{E2FSCK, RESIZE2FS};
 use super::{Error, LoopDevice, Mount, Result};
 use crate::os::Context;
 
+const LOST_AND_FOUND: &str = "lost+found";
+
 /// The primary superblock. It is only ever read.
 pub struct Superblock([u8; 1024]);
 
@@ -67,7 +69,7 @@ fn fsck(device: &LoopDevice, mode: &str) -> Result<()> {
     match output.status.code() {
         // Clean, or corrected.
         Some(0..=3) => Ok(()),
-        Some(4..=15) => Err(Error::NeedsRepair { device: device.number, findings: output.summary }),
+        Some(4..=15) => Err(Error::NeedsRepair { device: device.number, findings: output.summary() }),
         _ => Err(E2FSCK.failure(output)),
     }
 }
@@ -77,18 +79,22 @@ pub fn grow_offline(device: &LoopDevice) -> Result<()> {
     RESIZE2FS.run(&["-f", &device.number.to_string()])
 }
 
+/// e2fsck takes its absence for damage.
+pub(super) fn make_lost_and_found(mount: &Mount) -> Result<()> {
+    Ok(rustix::fs::mkdirat(mount.root()?, LOST_AND_FOUND, rustix::fs::Mode::RWXU).doing("make lost+found")?)
+}
+
 /// Removes an empty `lost+found`, because databases refuse a data directory that is not empty.
 /// Unless it `is_fresh`, only mkfs's own goes, known by its inode and its preallocated blocks.
 /// Nothing is synced: if a crash brings it back, the next mount removes it again.
 pub fn remove_lost_and_found(mount: &Mount, is_fresh: bool) -> Result<()> {
-    const NAME: &str = "lost+found";
     const FIRST_INODE: u64 = 11;
     let root = mount.root()?;
-    let Ok(found) = rustix::fs::statat(&root, NAME, AtFlags::SYMLINK_NOFOLLOW) else { return Ok(()) };
+    let Ok(found) = rustix::fs::statat(&root, LOST_AND_FOUND, AtFlags::SYMLINK_NOFOLLOW) else { return Ok(()) };
     if !is_fresh && (found.st_ino != FIRST_INODE || found.st_size <= 4096) {
         return Ok(());
     }
-    match rustix::fs::unlinkat(&root, NAME, AtFlags::REMOVEDIR) {
+    match rustix::fs::unlinkat(&root, LOST_AND_FOUND, AtFlags::REMOVEDIR) {
         Err(Errno::NOTEMPTY | Errno::NOTDIR) => Ok(()),
         removed => Ok(removed.doing("remove lost+found")?),
     }

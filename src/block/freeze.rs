@@ -63,29 +63,24 @@ fn thaw_root(root: &File) -> Result<bool> {
 /// Notices writes to a device, by the kernel's own counters.
 pub struct WriteWatch {
     device: LoopNumber,
-    changed_sectors: Option<u64>,
+    changed_bytes: Option<u64>,
 }
 
 impl WriteWatch {
     /// First sends what the device's cache holds to the image.
     pub fn start(device: &LoopDevice) -> Result<Self> {
         device.file.sync_data().doing(format_args!("flush {}", device.number))?;
-        Ok(Self { device: device.number, changed_sectors: changed_sectors(device.number) })
+        Ok(Self { device: device.number, changed_bytes: changed_bytes(device.number) })
     }
 
     /// False if anything has been written or discarded since the start, or if that cannot be told.
     pub fn is_untouched(&self) -> bool {
         // A write is counted when it ends, so those under way must be looked at first.
         let is_idle = self.device.attribute("inflight").is_some_and(|counts| counts.ends_with(" 0"));
-        is_idle && self.changed_sectors.is_some() && self.changed_sectors == changed_sectors(self.device)
+        is_idle && self.changed_bytes.is_some() && self.changed_bytes == changed_bytes(self.device)
     }
 }
 
-fn changed_sectors(device: LoopNumber) -> Option<u64> {
-    const WRITTEN: usize = 6;
-    const DISCARDED: usize = 13;
-    device.attribute("queue/iostats").filter(|is_counting| is_counting == "1")?;
-    let counters: Vec<u64> =
-        device.attribute("stat")?.split_whitespace().map(|count| count.parse().ok()).collect::<Option<_>>()?;
-    Some(counters.get(WRITTEN)? + counters.get(DISCARDED)?)
+fn changed_bytes(device: LoopNumber) -> Option<u64> {
+    device.counters().map(|counted| counted.written_bytes + counted.discarded_bytes)
 }

@@ -86,12 +86,12 @@ impl LoopSupply {
     }
 
     /// Maps `backing` just for `work`. If the driver dies meanwhile, the kernel unbinds the device.
-    pub fn map_briefly<E: From<Error>>(
+    pub fn map_briefly<T, E: From<Error>>(
         self: &Arc<Self>,
         backing: &File,
         sector_size: u32,
-        work: impl FnOnce(&LoopDevice) -> Result<(), E>,
-    ) -> Result<(), E> {
+        work: impl FnOnce(&LoopDevice) -> Result<T, E>,
+    ) -> Result<T, E> {
         let mapping = Mapping { sector_size, read_only: false, discard: true, owner: None };
         let device = self.bind_new(|number| bind(number, backing, mapping, DIRECT_IO | AUTOCLEAR))?;
         let (outcome, number) = (work(&device), device.number);

@@ -2,6 +2,7 @@
 
 pub mod btrfs;
 pub mod copy;
+mod counters;
 pub mod delta;
 mod error;
 pub mod ext4;
@@ -18,13 +19,17 @@ pub mod mount;
 mod mount_options;
 pub mod mount_table;
 pub mod nfs;
+pub mod probe;
+pub mod repair;
 #[allow(unsafe_code)]
 mod spawn;
 #[allow(unsafe_code)]
 mod sys;
 mod tool;
+pub mod tree;
 mod users;
 
+pub use counters::Counters;
 pub use error::{Error, Result};
 pub use filesystem::Filesystem;
 pub use grow::{grow_online, needs_growth};

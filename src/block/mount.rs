@@ -30,6 +30,12 @@ pub enum Source {
     Other,
 }
 
+impl Source {
+    pub fn device(self) -> Option<LoopNumber> {
+        if let Self::Filesystem(number) | Self::Device(number) = self { Some(number) } else { None }
+    }
+}
+
 impl Mount {
     /// Mounts the filesystem on `device`, attached nowhere yet.
     pub fn new(filesystem: Filesystem, device: &LoopDevice, options: &MountOptions) -> Result<Self> {
@@ -179,6 +185,16 @@ impl Mount {
     pub fn has_shut_down(&self) -> bool {
         let ask = |root| Ok(rustix::fs::fgetxattr(root, "trusted.bowline", &mut [0u8; 0])?);
         self.open_root().and_then(ask).is_err_and(|error| Errno::from_io_error(&error) == Some(Errno::IO))
+    }
+
+    /// Whether it was mounted writable, and its filesystem has since turned read-only.
+    pub fn has_turned_read_only(&self) -> Result<bool> {
+        if !self.is_read_only()? {
+            return Ok(false);
+        }
+        let status =
+            rustix::fs::statx(&self.0, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID).doing("inspect the mount")?;
+        Ok(mount_table::own()?.iter().any(|entry| entry.id == status.stx_mnt_id && entry.is_writable))
     }
 
     pub fn is_read_only(&self) -> Result<bool> {

@@ -13,6 +13,8 @@ pub struct Entry {
     /// The part of the filesystem that is mounted: `/` for all of it.
     pub root: PathBuf,
     pub point: PathBuf,
+    /// Whether the mount itself allows writing. Its filesystem may not.
+    pub is_writable: bool,
     pub filesystem: String,
     pub source: PathBuf,
     /// Those of the filesystem, separated by commas.
@@ -44,12 +46,13 @@ pub(super) fn read(process: &Path) -> Result<Vec<Entry>, OsError> {
 
 fn parse(line: &[u8]) -> Option<Entry> {
     let fields: Vec<_> = line.split(|&byte| byte == b' ').collect();
-    let [id, _, _, root, point, rest @ ..] = fields.as_slice() else { return None };
+    let [id, _, _, root, point, flags, rest @ ..] = fields.as_slice() else { return None };
     let [filesystem, source, options, ..] = rest.split(|field| *field == b"-").nth(1)? else { return None };
     Some(Entry {
         id: str::from_utf8(id).ok()?.parse().ok()?,
         root: unescape(root),
         point: unescape(point),
+        is_writable: flags.starts_with(b"rw"),
         filesystem: String::from_utf8_lossy(filesystem).into_owned(),
         source: unescape(source),
         options: String::from_utf8_lossy(options).into_owned(),

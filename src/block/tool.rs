@@ -1,8 +1,8 @@
-//! Runs the few external programs that own an on-disk format.
+//! Runs the few external programs, most of which own an on-disk format.
 
 use std::fs::File;
+use std::io::Read;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::FileExt;
 use std::process::ExitStatus;
 
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -14,6 +14,7 @@ use crate::os::{Context, if_exists};
 /// Bounds memory: many of these at once could get the whole driver killed for using too much.
 static FORMATTERS: Semaphore = Semaphore::const_new(8);
 static CHECKERS: Semaphore = Semaphore::const_new(2);
+static COPIERS: Semaphore = Semaphore::const_new(4);
 
 #[derive(Clone, Copy)]
 pub struct Tool {
@@ -28,11 +29,26 @@ pub const MKFS_BTRFS: Tool = Tool { program: "mkfs.btrfs", package: "btrfs-progs
 pub const BTRFSTUNE: Tool = Tool { program: "btrfstune", package: "btrfs-progs", turns: &FORMATTERS };
 pub const E2FSCK: Tool = Tool { program: "e2fsck", package: "e2fsprogs", turns: &CHECKERS };
 pub const RESIZE2FS: Tool = Tool { program: "resize2fs", package: "e2fsprogs", turns: &CHECKERS };
+pub const XFS_REPAIR: Tool = Tool { program: "xfs_repair", package: "xfsprogs", turns: &CHECKERS };
+pub const BTRFS: Tool = Tool { program: "btrfs", package: "btrfs-progs", turns: &CHECKERS };
+pub const BLKID: Tool = Tool { program: "blkid", package: "util-linux", turns: &FORMATTERS };
+pub const CP: Tool = Tool { program: "cp", package: "coreutils", turns: &COPIERS };
+
+/// A checker can print a line for every file.
+const MOST_KEPT: u64 = 256 * 1024;
 
 pub struct Output {
     pub status: ExitStatus,
+    pub text: String,
+}
+
+impl Output {
     /// The start of what the program said, on one line and without its usage text.
-    pub summary: String,
+    pub fn summary(&self) -> String {
+        let lines = self.text.lines().map(str::trim).filter(|line| !line.is_empty());
+        let lines: Vec<_> = lines.take_while(|line| !line.to_lowercase().starts_with("usage:")).take(8).collect();
+        format!("{:.2048}", lines.join("; "))
+    }
 }
 
 impl Tool {
@@ -42,8 +58,9 @@ impl Tool {
         let run = || {
             let printed = File::from(memfd_create(self.program, MemfdFlags::CLOEXEC)?);
             let status = spawn::run(self.program, arguments, path_of(&printed))?;
-            let mut start = [0; 2048];
-            printed.read_at(&mut start, 0).map(|length| Output { status, summary: summarise(&start[..length]) })
+            let mut text = Vec::new();
+            printed.take(MOST_KEPT).read_to_end(&mut text)?;
+            std::io::Result::Ok(Output { status, text: String::from_utf8_lossy(&text).into() })
         };
         let output = if_exists(run()).doing(format_args!("run {}", self.program))?;
         output.ok_or(Error::ToolMissing { program: self.program, package: self.package })
@@ -55,7 +72,7 @@ impl Tool {
     }
 
     pub fn failure(self, output: Output) -> Error {
-        Error::ToolFailed { program: self.program, status: output.status, output: output.summary }
+        Error::ToolFailed { program: self.program, status: output.status, output: output.summary() }
     }
 
     /// The major and minor version, from the first word of `-V` that looks like one.
@@ -65,18 +82,11 @@ impl Tool {
             let mut numbers = word.trim_start_matches('v').split(['.', '-', ';']).map(str::parse);
             Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
         };
-        output.summary.split_whitespace().find_map(parse).ok_or_else(|| self.failure(output))
+        output.text.split_whitespace().find_map(parse).ok_or_else(|| self.failure(output))
     }
 }
 
 /// A path by which a child reaches this very file, whatever its name now means.
 pub fn path_of(file: &File) -> String {
     format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd())
-}
-
-fn summarise(printed: &[u8]) -> String {
-    let text = String::from_utf8_lossy(printed);
-    let lines = text.lines().map(str::trim).filter(|line| !line.is_empty());
-    let lines: Vec<_> = lines.take_while(|line| !line.to_lowercase().starts_with("usage:")).take(8).collect();
-    lines.join("; ")
 }

@@ -1,22 +1,30 @@
 //! Commands that ask something of a running server or controller.
 
 use clap::Args;
+use serde::de::DeserializeOwned;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Response, Status};
 
+use super::output::{inert, print};
 use super::{EndpointFlag, Outcome};
+use crate::block::repair::Verdict;
 use crate::cluster::admin::proto::admin_client::AdminClient;
-use crate::cluster::admin::proto::{ForceDetachRequest, RetireRequest};
+use crate::cluster::admin::proto::{ForceDetachRequest, OrphanRequest, Report, RetireRequest, Subject};
 use crate::csi::proto::ProbeRequest;
 use crate::csi::proto::identity_client::IdentityClient;
+use crate::volume::Repair;
 
 impl EndpointFlag {
-    fn channel(&self) -> Outcome<Channel> {
+    pub(super) fn channel(&self) -> Outcome<Channel> {
         Ok(Endpoint::try_from(format!("unix://{}", self.socket_path()?.display()))?.connect_lazy())
     }
 
     pub(super) fn admin(&self) -> Outcome<AdminClient<Channel>> {
-        self.channel().map(AdminClient::new)
+        Ok(AdminClient::new(self.channel()?).max_decoding_message_size(usize::MAX))
+    }
+
+    pub(super) fn report<T: DeserializeOwned>(&self, outcome: Result<Response<Report>, Status>) -> Outcome<T> {
+        Ok(serde_json::from_slice(&self.answer(outcome)?.json)?)
     }
 
     pub(super) fn answer<T>(&self, outcome: Result<Response<T>, Status>) -> Outcome<T> {
@@ -39,7 +47,7 @@ pub async fn probe(endpoint: &EndpointFlag) -> Outcome {
 
 #[derive(Args)]
 pub struct ForceDetachFlags {
-    /// The volume's id, or its PV's name
+    /// The volume's id, its PV's name, or its claim as NAMESPACE/NAME
     volume: String,
 
     /// The node to take it from [default: those that never confirmed a detach or, with none, all that hold it]
@@ -97,4 +105,52 @@ pub async fn retire(RetireFlags { pool, yes, endpoint }: RetireFlags) -> Outcome
     }
     println!("retired pool {pool}");
     Ok(())
+}
+
+#[derive(Args)]
+pub struct OrphanFlags {
+    /// What `bowline check` named, a deleted volume that is still kept, or a copy that `bowline repair` kept
+    orphan: String,
+
+    /// For a loop device, its node
+    #[arg(long)]
+    node: Option<String>,
+
+    /// Do it. Without this, only say what would be done
+    #[arg(long)]
+    yes: bool,
+
+    #[command(flatten)]
+    endpoint: EndpointFlag,
+}
+
+pub async fn remove_orphan(OrphanFlags { orphan, node, yes, endpoint }: OrphanFlags) -> Outcome {
+    let request = OrphanRequest { given: orphan, node, is_confirmed: yes };
+    let subject = endpoint.answer(endpoint.admin()?.remove_orphan(request).await)?.subject;
+    if yes {
+        print(&format!("removed {subject}"))
+    } else {
+        Err(format!("this would remove {subject}. Add --yes to go ahead").into())
+    }
+}
+
+#[derive(Args)]
+pub struct RepairFlags {
+    /// The volume's id, its PV's name, or its claim as NAMESPACE/NAME
+    volume: String,
+
+    #[command(flatten)]
+    endpoint: EndpointFlag,
+}
+
+pub async fn repair(RepairFlags { volume, endpoint }: RepairFlags) -> Outcome {
+    let Repair { copy, verdict, transcript } =
+        endpoint.report(endpoint.admin()?.repair(Subject { given: volume }).await)?;
+    transcript.lines().try_for_each(|line| print(&inert(&line.replace('\t', "    "))))?;
+    print(&format!("\nThe volume as it was before is kept as {copy}; `bowline remove-orphan` deletes that."))?;
+    match verdict {
+        Verdict::Clean => print("Nothing was wrong with the filesystem."),
+        Verdict::Repaired => print("The filesystem is repaired. Files that lost their names are in lost+found."),
+        Verdict::StillDamaged => Err("the filesystem is still damaged; restore a snapshot, or export the copy".into()),
+    }
 }

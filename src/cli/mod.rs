@@ -2,20 +2,27 @@
 
 mod admin;
 mod certs;
+mod export;
 mod flags;
+mod import;
+mod listings;
 mod logging;
+mod metrics;
 mod moves;
 mod node_flags;
+mod output;
 mod pvs;
 mod run;
 
 use std::net::SocketAddr;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
-use flags::{EndpointFlag, ServerFlags, TlsFlags};
+use flags::{ControllerFlags, EndpointFlag, ServerFlags, TlsFlags};
 use node_flags::NodeFlags;
+
+use crate::volume::Scope;
 
 type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
@@ -51,18 +58,39 @@ enum Command {
     },
     /// Run the controller, for the nodes that Kubernetes lists or that --peer names
     Controller {
-        /// A node's peer API; may be repeated
-        #[arg(long = "peer", env = "BOWLINE_PEER", value_name = "ADDR", value_delimiter = ',')]
-        #[arg(value_parser = flags::peer_address)]
-        peers: Vec<String>,
-        /// In Kubernetes, let volumes follow their pods; this takes rights to label nodes and to watch pods
-        #[arg(long, env = "BOWLINE_MOBILITY", conflicts_with = "peers", value_parser = clap::builder::BoolishValueParser::new())]
-        mobility: bool,
+        #[command(flatten)]
+        controller: ControllerFlags,
         #[command(flatten)]
         tls: TlsFlags,
         #[command(flatten)]
         server: ServerFlags,
     },
+    /// List the volumes
+    Volumes {
+        /// List the deleted ones that are still kept
+        #[arg(long)]
+        deleted: bool,
+        #[command(flatten)]
+        list: listings::ListFlags,
+    },
+    /// List the snapshots
+    Snapshots(listings::ListFlags),
+    /// List the pools
+    Pools(listings::QueryFlags),
+    /// Take a trial volume through its life in each pool, and say how to mend what is wrong
+    Doctor(listings::QueryFlags),
+    /// Find volumes with no PV, PVs with no volume, and stray loop devices
+    Check(listings::QueryFlags),
+    /// Delete a volume that has no PV, or release a stray loop device
+    RemoveOrphan(admin::OrphanFlags),
+    /// Keep a copy of a volume that is not mounted, and repair its filesystem
+    Repair(admin::RepairFlags),
+    /// Bring back a deleted volume that its pool has kept, and print its PV and claim
+    Undelete(pvs::UndeleteFlags),
+    /// Make a volume of a directory or a raw image, and print its PV and claim
+    Import(import::ImportFlags),
+    /// Write a snapshot or a detached volume as a raw image
+    Export(export::ExportFlags),
     /// Make the certificates by which controller and nodes know each other
     Certs(certs::CertsFlags),
     /// Print PersistentVolumes for the volumes in this node's pools, for `kubectl create -f -`
@@ -77,6 +105,11 @@ enum Command {
     Evacuate(moves::EvacuateFlags),
     /// Stop waiting for a pool that is empty or gone for good
     Retire(admin::RetireFlags),
+    /// Print completions for a shell
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
 }
 
 pub fn main() -> ExitCode {
@@ -85,8 +118,25 @@ pub fn main() -> ExitCode {
         Command::Node { listen, tls, server, node } => {
             run::server(&server, async |stop| run::node(&server, &node, listen, &tls, stop).await)
         }
-        Command::Controller { peers, mobility, tls, server } => {
-            run::server(&server, async |stop| run::controller(&server, &peers, mobility, &tls, stop).await)
+        Command::Controller { controller, tls, server } => {
+            run::server(&server, async |stop| run::controller(&server, &controller, &tls, stop).await)
+        }
+        Command::Volumes { deleted, list } => {
+            run::to_end(listings::images(list, if deleted { Scope::Deleted } else { Scope::Volumes }))
+        }
+        Command::Snapshots(flags) => run::to_end(listings::images(flags, Scope::Snapshots)),
+        Command::Pools(flags) => run::to_end(listings::pools(flags)),
+        Command::Doctor(flags) => run::to_end(listings::doctor(flags)),
+        Command::Check(flags) => run::to_end(listings::check(flags)),
+        Command::RemoveOrphan(flags) => run::to_end(admin::remove_orphan(flags)),
+        Command::Repair(flags) => run::to_end(admin::repair(flags)),
+        Command::Undelete(flags) => run::to_end(pvs::undelete(flags)),
+        Command::Import(flags) => run::to_end(import::run(flags)),
+        Command::Export(flags) => run::to_end(export::run(flags)),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "bowline", &mut script);
+            output::print(&String::from_utf8_lossy(&script))
         }
         Command::Certs(flags) => run::to_end(certs::run(flags)),
         Command::Move(flags) => run::to_end(moves::move_volume(flags)),

@@ -1,15 +1,15 @@
 //! `bowline move` and `bowline evacuate`
 
+use bytes::Bytes;
 use clap::Args;
-use indicatif::{ProgressBar, ProgressStyle};
 use tonic::Streaming;
 
-use super::{EndpointFlag, Outcome};
+use super::{EndpointFlag, Outcome, output};
 use crate::cluster::admin::proto::{EvacuateRequest, MoveRequest, Step};
 
 #[derive(Args)]
 pub struct MoveFlags {
-    /// The volume's id, or its PV's name
+    /// The volume's id, its PV's name, or its claim as NAMESPACE/NAME
     volume: String,
 
     /// The node to move it to. Naming its present node calls off a copy that was sent ahead
@@ -38,29 +38,30 @@ pub struct EvacuateFlags {
 }
 
 pub async fn move_volume(MoveFlags { volume, to, endpoint }: MoveFlags) -> Outcome {
-    show(endpoint.answer(endpoint.admin()?.r#move(MoveRequest { volume, to }).await)?).await
+    show(endpoint.answer(endpoint.admin()?.r#move(MoveRequest { volume, to }).await)?).await.map(drop)
 }
 
 pub async fn evacuate(EvacuateFlags { node, pool, to, endpoint }: EvacuateFlags) -> Outcome {
-    show(endpoint.answer(endpoint.admin()?.evacuate(EvacuateRequest { node, pool, to }).await)?).await
+    show(endpoint.answer(endpoint.admin()?.evacuate(EvacuateRequest { node, pool, to }).await)?).await.map(drop)
 }
 
-/// A bar for the transfer under way, if standard error is a terminal, and a line for each outcome.
-async fn show(mut steps: Streaming<Step>) -> Outcome {
-    let style = ProgressStyle::with_template("{msg}\n{wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}")?;
+/// A bar for the transfer under way, and a line for each outcome. Gives the volume that was made, if one was.
+pub async fn show(mut steps: Streaming<Step>) -> Outcome<Bytes> {
     let mut bar = None;
-    while let Some(Step { subject, done, total, remark }) =
+    while let Some(Step { subject, done, total, remark, made }) =
         steps.message().await.map_err(|status| status.message().to_owned())?
     {
+        if !made.is_empty() {
+            return Ok(made);
+        }
         if remark.is_empty() {
-            let bar: &mut ProgressBar =
-                bar.get_or_insert_with(|| ProgressBar::new(total).with_style(style.clone()).with_message(subject));
-            bar.set_length(total);
-            bar.set_position(done);
+            let shown = bar.take().map_or_else(|| output::bar(&subject, total), Ok)?;
+            shown.set_length(total);
+            bar.insert(shown).set_position(done);
         } else {
             bar = None;
-            println!("{subject} {remark}");
+            output::print(&format!("{subject} {remark}"))?;
         }
     }
-    Ok(())
+    Ok(Bytes::new())
 }

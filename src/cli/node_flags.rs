@@ -1,6 +1,7 @@
 //! The flags that describe a node and its pools.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::Args;
 
@@ -37,8 +38,13 @@ pub struct NodeFlags {
     host_pid: Option<u32>,
 
     /// Space that volumes leave free, as bytes or a percentage, in one pool or all; may be repeated [default: 256Mi]
-    #[arg(long, env = "BOWLINE_RESERVE", value_name = "[NAME=]SIZE", value_delimiter = ',', value_parser = reserve_flag)]
+    #[arg(long, env = "BOWLINE_RESERVE", value_name = "[NAME=]SIZE", value_delimiter = ',', value_parser = for_pool(str::parse::<Reserve>))]
     reserve: Vec<(Option<String>, Reserve)>,
+
+    /// Keep deleted volumes for so long, such as 7d, in one pool or all; may be repeated [default: not at all]
+    #[arg(long, env = "BOWLINE_KEEP_DELETED", value_name = "[NAME=]TIME", value_delimiter = ',')]
+    #[arg(value_parser = for_pool(super::flags::time))]
+    keep_deleted: Vec<(Option<String>, Duration)>,
 
     /// A pool whose directory must be the top of a mounted filesystem; may be repeated
     #[arg(long, env = "BOWLINE_REQUIRE_MOUNT", value_name = "NAME", value_delimiter = ',', value_parser = pool_name)]
@@ -82,6 +88,7 @@ impl NodeFlags {
             attach_on_stage,
             transfer_limit,
             max_moves: self.max_moves.into(),
+            scratch: server.endpoint.socket_path()?.with_file_name(""),
         })
     }
 
@@ -118,13 +125,22 @@ impl NodeFlags {
                 )
                 .into());
             }
-            let reserve_for = |scope: Option<&String>| self.reserve.iter().rfind(|(pool, _)| pool.as_ref() == scope);
-            let reserve = reserve_for(Some(&name)).or(reserve_for(None)).map_or(DEFAULT_RESERVE, |found| found.1);
+            let reserve = setting_of(&name, &self.reserve).unwrap_or(DEFAULT_RESERVE);
+            let keeps_deleted = setting_of(&name, &self.keep_deleted);
             let require_mount = self.require_mount.contains(&name);
-            pools.push(pool::Settings { name, path, reserve, overcommit: self.overcommit, require_mount, sharing });
+            pools.push(pool::Settings {
+                name,
+                path,
+                reserve,
+                overcommit: self.overcommit,
+                require_mount,
+                keeps_deleted,
+                sharing,
+            });
         }
         let known: Vec<_> = pools.iter().map(|pool| (pool.name.as_str(), ())).collect();
-        for name in self.reserve.iter().filter_map(|(name, _)| name.as_ref()).chain(&self.require_mount) {
+        let scopes = self.reserve.iter().map(|(name, _)| name).chain(self.keep_deleted.iter().map(|(name, _)| name));
+        for name in scopes.flatten().chain(&self.require_mount) {
             choose("pool", name, &known)?;
         }
         let shared: Vec<_> =
@@ -170,11 +186,18 @@ fn pool_flag(text: &str) -> Result<Named<PathBuf>, String> {
     by_name(text)?.into_iter().map(absolute).collect::<Result<_, _>>().map(Named)
 }
 
-fn reserve_flag(text: &str) -> Result<(Option<String>, Reserve), String> {
-    match text.split_once('=') {
-        Some((name, size)) => Ok((Some(pool_name(name)?), size.parse()?)),
-        None => Ok((None, text.parse()?)),
+/// Reads `NAME=VALUE` for one pool, or `VALUE` for all.
+fn for_pool<T>(value: fn(&str) -> Result<T, String>) -> impl Fn(&str) -> Result<(Option<String>, T), String> + Clone {
+    move |text| match text.split_once('=') {
+        Some((name, text)) => Ok((Some(pool_name(name)?), value(text)?)),
+        None => Ok((None, value(text)?)),
     }
+}
+
+/// What is given last for the pool or, failing that, for all.
+fn setting_of<T: Copy>(pool: &str, given: &[(Option<String>, T)]) -> Option<T> {
+    let last_for = |scope: Option<&str>| given.iter().rfind(|(name, _)| name.as_deref() == scope);
+    last_for(Some(pool)).or(last_for(None)).map(|(_, value)| *value)
 }
 
 fn ratio(text: &str) -> Result<f64, &'static str> {

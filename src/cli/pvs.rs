@@ -1,26 +1,54 @@
-//! `bowline pvs`
-
-use std::io::Write;
+//! `bowline pvs`, and the manifests that `import` and `undelete` print too.
 
 use clap::Args;
 use serde_json::json;
 
-use super::{NodeFlags, Outcome};
+use super::output::print;
+use super::{EndpointFlag, NodeFlags, Outcome};
+use crate::cluster::admin::Unclaimed;
+use crate::cluster::admin::proto::Subject;
 use crate::cluster::{Reach, manifests};
-use crate::pool::{self, Kind, Record};
+use crate::pool::{Kind, Reader};
+
+#[derive(Args)]
+pub struct ManifestFlags {
+    /// The class that the claims name
+    #[arg(long, default_value = "bowline")]
+    storage_class: String,
+
+    /// The access mode that the claims ask for; with another they would not bind, and get empty volumes
+    #[arg(long, default_value = "ReadWriteOnce", value_parser = access_mode)]
+    access_mode: &'static str,
+}
+
+fn access_mode(text: &str) -> Result<&'static str, crate::choice::UnknownChoice> {
+    let modes = ["ReadWriteOnce", "ReadWriteOncePod", "ReadWriteMany", "ReadOnlyMany"];
+    crate::choice::choose("access mode", text, &modes.map(|mode| (mode, mode)))
+}
+
+impl ManifestFlags {
+    pub fn print(&self, volumes: &[Unclaimed], with_claims: bool) -> Outcome {
+        let mut items = Vec::new();
+        for Unclaimed { record, reach } in volumes {
+            let volume = manifests::persistent_volume(record, reach, self.storage_class.trim(), self.access_mode);
+            let claim = manifests::claim_for(&volume).filter(|_| with_claims);
+            items.extend([volume].into_iter().chain(claim));
+        }
+        print(&format!("{:#}", json!({"apiVersion": "v1", "kind": "List", "items": items})))
+    }
+}
 
 #[derive(Args)]
 pub struct PvsFlags {
     /// The volumes to print, by id or name [default: all]
     volumes: Vec<String>,
 
-    /// The class that the claims name
-    #[arg(long, default_value = "bowline")]
-    storage_class: String,
+    /// Print their claims too
+    #[arg(long)]
+    claims: bool,
 
-    /// The access mode that the claims ask for; with another they would not bind, and get empty volumes
-    #[arg(long, default_value = "ReadWriteOnce", value_parser = ["ReadWriteOnce", "ReadWriteOncePod", "ReadWriteMany", "ReadOnlyMany"])]
-    access_mode: String,
+    #[command(flatten)]
+    manifest: ManifestFlags,
 
     #[command(flatten)]
     node: NodeFlags,
@@ -29,34 +57,45 @@ pub struct PvsFlags {
 /// Prints what can be read, and then fails if anything could not.
 pub fn run(flags: &PvsFlags) -> Outcome {
     let (node, mut missing) = (flags.node.node_id()?, flags.volumes.clone());
-    let (mut records, mut problems) = (Vec::new(), Vec::new());
+    let (mut volumes, mut problems) = (Vec::new(), Vec::new());
     for settings in flags.node.pool_settings()? {
-        let reach = |record: &Record| match (&settings.sharing, record.follows) {
-            (Some(_), _) => Reach::SharedPool(settings.name.clone()),
-            (None, true) => Reach::Following { id: record.id, node: node.clone() },
-            (None, false) => Reach::Node(node.clone()),
-        };
-        for record in pool::read_records(&settings.path, Kind::Volume).unwrap_or_else(|error| vec![Err(error)]) {
+        let records = Reader::open(&settings.path).and_then(|pool| pool.records(Kind::Volume));
+        for (_, record) in records.map_err(|error| problems.push(error.to_string())).unwrap_or_default() {
             let Ok(record) = record.map_err(|error| problems.push(error.to_string())) else { continue };
             let is_meant = |given: &String| [record.id.to_string(), record.name.clone()].contains(&given.trim().into());
-            if flags.volumes.is_empty() || flags.volumes.iter().any(is_meant) {
+            if !record.is_unlisted() && (flags.volumes.is_empty() || flags.volumes.iter().any(is_meant)) {
                 missing.retain(|given| !is_meant(given));
-                records.push((record.clone(), reach(&record)));
+                let shared_pool = settings.sharing.as_ref().map(|_| settings.name.as_str());
+                volumes.push(Unclaimed { reach: Reach::of(&record, &node, shared_pool), record });
             }
         }
     }
-    let (claims, mut items): (Vec<_>, _) =
-        (records.iter().filter_map(|(record, _)| record.claim.clone()).collect(), Vec::new());
-    for (mut record, reach) in records {
+    let claims: Vec<_> = volumes.iter().filter_map(|volume| volume.record.claim.clone()).collect();
+    for Unclaimed { record, .. } in &mut volumes {
         if let Some(claim) = record.claim.take_if(|claim| claims.iter().filter(|other| *other == claim).count() > 1) {
             problems.push(format!(
                 "{} is one of several made for the claim {:?}, so it is kept for none; name the right one",
                 record.id, claim.name
             ));
         }
-        items.push(manifests::persistent_volume(&record, &reach, &flags.storage_class, &flags.access_mode));
     }
-    writeln!(std::io::stdout(), "{:#}", json!({"apiVersion": "v1", "kind": "List", "items": items}))?;
+    flags.manifest.print(&volumes, flags.claims)?;
     problems.extend(missing.iter().map(|given| format!("no pool here has the volume {given:?}")));
     if problems.is_empty() { Ok(()) } else { Err(problems.join("\n").into()) }
+}
+
+#[derive(Args)]
+pub struct UndeleteFlags {
+    /// The volume's id, its PV's name, or its claim as NAMESPACE/NAME
+    volume: String,
+
+    #[command(flatten)]
+    manifest: ManifestFlags,
+
+    #[command(flatten)]
+    endpoint: EndpointFlag,
+}
+
+pub async fn undelete(UndeleteFlags { volume, manifest, endpoint }: UndeleteFlags) -> Outcome {
+    manifest.print(&[endpoint.report(endpoint.admin()?.undelete(Subject { given: volume }).await)?], true)
 }

@@ -8,8 +8,9 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-use super::{NodeFlags, Outcome, ServerFlags, TlsFlags};
-use crate::cluster::{Cluster, Kubernetes, Role, Tls, serve_peers};
+use super::metrics::Scraped;
+use super::{ControllerFlags, NodeFlags, Outcome, ServerFlags, TlsFlags};
+use crate::cluster::{Cluster, Kubernetes, Role, Tls, Watch, serve_peers};
 use crate::csi::{ControllerService, NodeService, Services, Socket};
 use crate::os::Context;
 use crate::volume::Node;
@@ -47,7 +48,8 @@ pub async fn serve(server: &ServerFlags, node: &NodeFlags, stop: CancellationTok
     with_node(server, node, async |node, socket| {
         let controller =
             ControllerService { cluster: Cluster::of_one(Arc::clone(&node)).await?, attaches: server.attach };
-        let services = Services { controller: Some(controller), node: Some(NodeService { node }) };
+        Scraped { node: Some(Arc::clone(&node)), tls: None }.serve_on(server.metrics_address).await?;
+        let services = Services { controller: Some(controller), node: Some(NodeService { node }), tls: None };
         Ok(services.serve(socket, stop.cancelled()).await?)
     })
     .await
@@ -64,8 +66,9 @@ pub async fn node(
     with_node(server, node, async |node, socket| {
         let listener = TcpListener::bind(listen).await.doing(format_args!("listen on {listen}"))?;
         tracing::info!(address = %listener.local_addr()?, "listening for peers");
+        Scraped { node: Some(Arc::clone(&node)), tls: Some(Arc::clone(&tls)) }.serve_on(server.metrics_address).await?;
         let peers = serve_peers(Arc::clone(&node), listener, tls, stop.cancelled());
-        let services = Services { controller: None, node: Some(NodeService { node }) };
+        let services = Services { controller: None, node: Some(NodeService { node }), tls: None };
         Ok(tokio::try_join!(peers, services.serve(socket, stop.cancelled())).map(drop)?)
     })
     .await
@@ -73,8 +76,7 @@ pub async fn node(
 
 pub async fn controller(
     server: &ServerFlags,
-    peers: &[String],
-    mobility: bool,
+    ControllerFlags { peers, mobility, health_interval, evict_pods }: &ControllerFlags,
     tls: &TlsFlags,
     stop: CancellationToken,
 ) -> Outcome {
@@ -82,16 +84,18 @@ pub async fn controller(
     let cluster = if peers.is_empty() {
         let kubernetes =
             Kubernetes::connect().await.map_err(|error| format!("{error}; without Kubernetes, use --peer"))?;
-        let Some(cluster) = stop.run_until_cancelled(Cluster::in_kubernetes(kubernetes, tls, mobility)).await else {
-            return Ok(());
-        };
+        let formed = stop.run_until_cancelled(Cluster::in_kubernetes(kubernetes, Arc::clone(&tls), *mobility)).await;
+        let Some(cluster) = formed else { return Ok(()) };
         cluster?
     } else {
         Cluster::of_peers(peers, &tls).await
     };
+    tokio::spawn(Arc::clone(&cluster).keep_watch(Watch { interval: *health_interval, evicts: *evict_pods }));
+    Scraped { node: None, tls: Some(Arc::clone(&tls)) }.serve_on(server.metrics_address).await?;
     let socket = Socket::bind(&path)?;
     tracing::info!(version = env!("CARGO_PKG_VERSION"), socket = ?path, "serving");
-    let services = Services { controller: Some(ControllerService { cluster, attaches: server.attach }), node: None };
+    let controller = Some(ControllerService { cluster, attaches: server.attach });
+    let services = Services { controller, node: None, tls: Some(tls) };
     Ok(services.serve(socket, stop.cancelled()).await?)
 }
 

@@ -33,8 +33,8 @@ pub(super) fn of_cluster(error: &Error) -> Code {
         | Elsewhere(_) => Code::Unavailable,
         Garbled(_) => Code::Internal,
         TooManyMoves(_) => Code::Aborted,
-        InGroup(_) | WrongMembers(_) | MobilityOff => Code::InvalidArgument,
-        NoSuchNode(_) | NoSuchVolume(_) | NoSuchPool(_) | NoSuchGroup(_) => Code::NotFound,
+        Ambiguous { .. } | InGroup(_) | WrongMembers(_) | MobilityOff => Code::InvalidArgument,
+        NoSuchNode(_) | NoSuchVolume(_) | NoSuchPool(_) | NotKept(_) | NoSuchGroup(_) => Code::NotFound,
         Pinned { .. }
         | NothingToForce(_)
         | NothingToMove(_)
@@ -42,6 +42,7 @@ pub(super) fn of_cluster(error: &Error) -> Code {
         | NodeNotAllowed(_)
         | NotEmpty { .. }
         | NowhereToNote
+        | NoOrphan(_)
         | Unwanted
         | Stranded { .. } => Code::FailedPrecondition,
         NoCandidate(_) | NoTaker | NoRoom { .. } => Code::ResourceExhausted,
@@ -55,7 +56,12 @@ fn of_volume(error: &volume::Error) -> Code {
         Pool(error) => of_pool(error),
         Os(error) => of_os(error),
         TooSlow { .. } | Overran(_) | BeingWritten(_) | CalledOff | Sealed | ShutDown => Code::FailedPrecondition,
-        Unknown(_) | BadParameter { .. } | UnfitSource(_) | UnrelatedSnapshots | NotShared => Code::InvalidArgument,
+        TurnedReadOnly | FoundDamage | Buffered(_) | HalfRepaired(_) | NoFilesystem | InUse | NotStray(_) => {
+            Code::FailedPrecondition
+        }
+        CannotImport { .. } | Unknown(_) | BadParameter { .. } | UnfitSource(_) | UnrelatedSnapshots | NotShared => {
+            Code::InvalidArgument
+        }
         OverLimit { .. } | NotExpanded { .. } | SmallerThanSource(_) | PastTheEnd { .. } => Code::OutOfRange,
         NotFound(_) | NotMountedAt(_) => Code::NotFound,
         Busy(_) | MoveCalledOff => Code::Aborted,

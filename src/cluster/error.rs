@@ -38,6 +38,12 @@ pub enum Error {
     NoSuchNode(String),
     #[error("no volume has the id or name {0:?}")]
     NoSuchVolume(String),
+    #[error("no deleted volume that is still kept has the id or name {0:?}; `bowline volumes --deleted` lists them")]
+    NotKept(String),
+    #[error("{given:?} could mean any of {}; name one by its id", .ids.join(", "))]
+    Ambiguous { given: String, ids: Vec<String> },
+    #[error("that is no orphan: {0}")]
+    NoOrphan(String),
     #[error("the volume is in a local pool on node {0:?}, so no other node could take it over")]
     NothingToForce(String),
     #[error("node {node:?} cannot reach the shared pool {pool:?}: {clue}")]

@@ -1,4 +1,4 @@
-//! Gives each call a span and one log line. It never sees a request's body, and so never a secret.
+//! Gives each call a span, one log line and its place in the metrics. It never sees a request's body, and so never a secret.
 
 use std::task::{Context, Poll};
 use std::time::Instant;
@@ -7,6 +7,8 @@ use futures::future::BoxFuture;
 use tonic::{Code, Status};
 use tower::{Layer, Service};
 use tracing::Instrument;
+
+use crate::metrics::METRICS;
 
 #[derive(Clone)]
 pub struct LogLayer;
@@ -38,8 +40,7 @@ where
         let method = request.uri().path().rsplit('/').next().unwrap_or_default();
         // At the highest level, so that the span is there whenever its line is.
         let span = tracing::error_span!("call", method, subject = tracing::field::Empty);
-        let mut line =
-            Line { span: span.clone(), started: Instant::now(), is_routine: is_routine(method), status: None };
+        let mut line = Line { span: span.clone(), started: Instant::now(), method: method.into(), status: None };
         let answer = span.in_scope(|| self.0.call(request));
         let logged = async move {
             let response = answer.await?;
@@ -55,14 +56,14 @@ where
 fn is_routine(method: &str) -> bool {
     method.ends_with("Capabilities") && !method.starts_with("Validate")
         || method.ends_with("Health")
-        || matches!(method, "Probe" | "GetCapacity" | "NodeGetVolumeStats" | "Describe" | "Place")
+        || matches!(method, "Probe" | "GetCapacity" | "NodeGetVolumeStats" | "Describe" | "Survey" | "Place")
 }
 
 /// Logs when it is dropped, so that a call whose caller gave up gets its line too.
 struct Line {
     span: tracing::Span,
     started: Instant,
-    is_routine: bool,
+    method: String,
     status: Option<Status>,
 }
 
@@ -77,8 +78,12 @@ impl Drop for Line {
         let _entered = self.span.enter();
         let status = self.status.take().unwrap_or_else(|| Status::cancelled("the caller gave up; any work goes on"));
         let (code, ms) = (status.code(), (self.started.elapsed().as_secs_f64() * 1e5).round() / 100.0);
+        // Only then can the name be a caller's invention, and there must be a limit to the number of series.
+        let method = if code == Code::Unimplemented { "unknown" } else { &self.method };
+        let labels = [("method", method.into()), ("code", format!("{code:?}"))];
+        METRICS.calls.get_or_create(&labels).observe(self.started.elapsed().as_secs_f64());
         match code {
-            Code::Ok if self.is_routine => tracing::debug!(?code, ms, "finished"),
+            Code::Ok if is_routine(&self.method) => tracing::debug!(?code, ms, "finished"),
             Code::Ok => tracing::info!(?code, ms, "finished"),
             _ => tracing::warn!(?code, ms, error = status.message(), "failed"),
         }

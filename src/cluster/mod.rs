@@ -27,6 +27,7 @@ mod steward;
 mod streams;
 mod tls;
 mod topology;
+mod watchman;
 mod wire;
 
 use std::sync::{Arc, OnceLock};
@@ -34,7 +35,7 @@ use std::sync::{Arc, OnceLock};
 use tokio::sync::{Notify, Semaphore};
 
 pub use error::{Error, Result};
-pub use kubernetes::{Kubernetes, manifests};
+pub use kubernetes::{Kubernetes, is_object_name, manifests};
 pub use listing::{Cursor, Page};
 pub use log_layer::LogLayer;
 use members::Members;
@@ -43,6 +44,7 @@ use peer::Peer;
 pub use placement::{Capacity, Locality};
 pub use tls::{Role, Tls};
 pub use topology::{LONGEST_SHARED_NAME, Reach, TOPOLOGY_KEY, is_shared_key, topology_value};
+pub use watchman::Watch;
 
 use crate::volume::Summary;
 

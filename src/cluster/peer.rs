@@ -19,6 +19,9 @@ use super::{Error, Located, Reach, Result, proto};
 use crate::pool::{ImageId, PoolId};
 use crate::volume::{Node, PoolReport, Summary};
 
+/// Room for some 100,000 images on one node.
+const LARGEST_SURVEY: usize = 64 << 20;
+
 /// Hides whether calls cross a network.
 type Transport = BoxCloneSyncService<http::Request<Body>, http::Response<Body>, Status>;
 pub type Client = PeerClient<Transport>;
@@ -76,7 +79,7 @@ impl Peer {
             expected,
             fell_silent,
             noted,
-            client: Client::new(transport),
+            client: Client::new(transport).max_decoding_message_size(LARGEST_SURVEY),
             report: Mutex::default(),
             silent: false.into(),
         }
@@ -190,7 +193,7 @@ impl Peer {
 macro_rules! ask {
     ($peer:expr, $method:ident, $request:expr) => {{
         let request = $request;
-        $peer.call(|mut client| async move { client.$method(request).await })
+        $peer.call(move |mut client| async move { client.$method(request).await })
     }};
 }
 pub(super) use ask;

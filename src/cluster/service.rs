@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use tonic::{Request, Response, Status, Streaming};
+use tracing::Instrument;
 
 use super::ballots::Ballots;
 use super::permits::Permits;
-use super::proto::{self, create_request, peer_server};
+use super::proto::{self, Document, create_request, peer_server};
 use super::streams::{self, Outgoing, outgoing};
 use super::wire::{self, parse, parse_optional};
 use super::{Error, Result, Role, Tls};
@@ -318,6 +319,36 @@ impl peer_server::Peer for PeerService {
             Ok(self.node.forget(parse(&request.id)?).await.map(|()| proto::Nothing {})?)
         })
         .await
+    }
+
+    async fn survey(&self, request: Request<Document>) -> Reply<Document> {
+        self.answer(request, async |request| {
+            let (scope, whole): (_, Vec<_>) = wire::from_json(&request.json)?;
+            Ok(Document::of(&self.node.survey(scope, &whole).await))
+        })
+        .await
+    }
+
+    async fn try_out(&self, request: Request<proto::Nothing>) -> Reply<Document> {
+        // Its steps must not stop halfway because the operator has left.
+        let node = Arc::clone(&self.node);
+        self.answer(request, async |_| {
+            let findings = tokio::spawn(async move { node.try_out().await }.in_current_span()).await;
+            Ok(Document::of(&findings.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))))
+        })
+        .await
+    }
+
+    async fn strays(&self, request: Request<proto::StrayRequest>) -> Reply<Document> {
+        self.answer(request, async |request| Ok(Document::of(&self.node.strays(request.release).await?))).await
+    }
+
+    async fn repair(&self, request: Request<proto::ImageRequest>) -> Reply<Document> {
+        self.answer(request, async |request| Ok(Document::of(&self.node.repair(parse(&request.id)?).await?))).await
+    }
+
+    async fn undelete(&self, request: Request<proto::ImageRequest>) -> Reply<Document> {
+        self.answer(request, async |request| Ok(Document::of(&self.node.undelete(parse(&request.id)?).await?))).await
     }
 
     async fn pull(&self, request: Request<proto::PullRequest>) -> Reply<Outgoing<proto::Chunk>> {

@@ -3,13 +3,14 @@
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::server::danger::ClientCertVerifier;
 use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
-use rustls::{ClientConfig, RootCertStore, ServerConfig};
+use rustls::{CertificateError, ClientConfig, RootCertStore, ServerConfig};
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector, client, server};
 use tower::BoxError;
@@ -61,11 +62,17 @@ pub struct Tls {
 struct Configs {
     client: Arc<ClientConfig>,
     server: Arc<ServerConfig>,
+    expiry: Option<SystemTime>,
 }
 
 impl Tls {
     pub fn load(folder: &Path, role: Role) -> Result<Arc<Self>, TlsError> {
         Ok(Arc::new(Self { folder: folder.into(), role, last_good: Mutex::new(read(folder, role)?) }))
+    }
+
+    /// When the first of this role's certificates and its authority's runs out.
+    pub fn expiry(&self) -> Option<SystemTime> {
+        self.current().expiry
     }
 
     /// Connections are few and last long, so the files are simply read again for each. While they
@@ -113,13 +120,26 @@ fn read(folder: &Path, role: Role) -> Result<Configs, TlsError> {
         let provider = Arc::new(rustls::crypto::ring::default_provider());
         let verifier =
             WebPkiClientVerifier::builder_with_provider(Arc::clone(&roots), Arc::clone(&provider)).build()?;
+        let expiry = chain.iter().filter_map(|certificate| end_of(certificate, &*verifier)).min();
+        let authority_expiry = certificates(AUTHORITY_FILE)?.iter().filter_map(|own| end_of(own, &*verifier)).max();
+        let expiry = expiry.into_iter().chain(authority_expiry).min();
         let client =
             ClientConfig::builder_with_provider(Arc::clone(&provider)).with_safe_default_protocol_versions()?;
         let mut client = client.with_root_certificates(roots).with_client_auth_cert(chain.clone(), key.clone_key())?;
         let server = ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
         let mut server = server.with_client_cert_verifier(verifier).with_single_cert(chain, key)?;
         (client.alpn_protocols, server.alpn_protocols) = (vec![b"h2".into()], vec![b"h2".into()]);
-        Ok(Configs { client: Arc::new(client), server: Arc::new(server) })
+        Ok(Configs { client: Arc::new(client), server: Arc::new(server), expiry })
     };
     build().map_err(|cause| TlsError { folder: folder.into(), cause })
+}
+
+/// rustls tells a certificate's last day only when it refuses one for having passed it.
+fn end_of(certificate: &CertificateDer, verifier: &dyn ClientCertVerifier) -> Option<SystemTime> {
+    match verifier.verify_client_cert(certificate, &[], UnixTime::since_unix_epoch(Duration::MAX)) {
+        Err(rustls::Error::InvalidCertificate(CertificateError::ExpiredContext { not_after, .. })) => {
+            Some(SystemTime::UNIX_EPOCH + Duration::from_secs(not_after.as_secs()))
+        }
+        _ => None,
+    }
 }

@@ -1,4 +1,4 @@
-use crate::pool::{ImageId, Key, Kind};
+use crate::pool::{ImageId, Key, Kind, Record};
 
 pub const TOPOLOGY_KEY: &str = "bowline.csi/node";
 /// With a shared pool's name, the key of the nodes that have it. A node that joins later thus reaches old volumes.
@@ -7,7 +7,7 @@ const SHARED_KEY: &str = "bowline.csi/shared-";
 pub const LONGEST_SHARED_NAME: usize = 56;
 
 /// The nodes on which a volume can be attached.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub enum Reach {
     Node(String),
     SharedPool(String),
@@ -19,6 +19,15 @@ pub enum Reach {
 }
 
 impl Reach {
+    /// That of a volume on `node`, in a pool that is shared under a name or is not.
+    pub fn of(record: &Record, node: &str, shared_pool: Option<&str>) -> Self {
+        match shared_pool {
+            Some(name) => Self::SharedPool(name.into()),
+            None if record.follows => Self::Following { id: record.id, node: node.into() },
+            None => Self::Node(node.into()),
+        }
+    }
+
     /// The key and value of the label that those nodes have.
     pub fn label(&self) -> (String, String) {
         match self {

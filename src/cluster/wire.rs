@@ -3,6 +3,10 @@
 use std::str::FromStr;
 use std::time::Duration;
 
+use bytes::Bytes;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
 use super::proto::snapshot_request::Member;
 use super::proto::{ailments, detach_request};
 use super::{Error, Result, proto};
@@ -17,6 +21,20 @@ pub fn parse<T: FromStr>(text: &str) -> Result<T> {
 
 pub fn parse_optional<T: FromStr>(text: Option<String>) -> Result<Option<T>> {
     text.as_deref().map(parse).transpose()
+}
+
+pub fn to_json(value: &impl Serialize) -> Bytes {
+    serde_json::to_vec(value).expect("reports hold only strings and numbers").into()
+}
+
+pub fn from_json<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
+    serde_json::from_slice(json).map_err(|_| Error::Garbled("a report that cannot be read"))
+}
+
+impl proto::Document {
+    pub(super) fn of(value: &impl Serialize) -> Self {
+        Self { json: to_json(value) }
+    }
 }
 
 impl From<SizeRange> for proto::SizeRange {

@@ -74,7 +74,7 @@ impl node_server::Node for NodeService {
         let request = request.get_ref();
         let id = parse::volume_id(&request.volume_id)?;
         let target = parse::path("target_path", &request.target_path)?;
-        let mut capability = parse::capability(request.volume_capability.as_ref())?.on_node()?;
+        let capability = parse::capability(request.volume_capability.as_ref())?.on_node()?;
         if request.staging_target_path.is_empty() {
             return Err(Status::failed_precondition("staging_target_path is required; call NodeStageVolume first"));
         }
@@ -82,10 +82,7 @@ impl node_server::Node for NodeService {
         if target.starts_with(&staging) || staging.starts_with(&target) {
             return Err(parse::invalid("target_path and staging_target_path must not lie within one another"));
         }
-        if request.readonly {
-            capability.options.force_read_only();
-        }
-        self.node.publish(id.existing()?, staging, target, capability).await?;
+        self.node.publish(id.existing()?, staging, target, capability, request.readonly).await?;
         reply(proto::NodePublishVolumeResponse {})
     }
 

@@ -4,6 +4,7 @@ use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use rustix::fs::Mode;
 use tokio::net::{UnixListener, UnixSocket};
@@ -18,9 +19,10 @@ use super::proto::identity_server::IdentityServer;
 use super::proto::node_server::NodeServer;
 use super::proto::snapshot_metadata_server::SnapshotMetadataServer;
 use super::{ControllerService, NodeService};
-use crate::cluster::LogLayer;
-use crate::cluster::admin::AdminService;
 use crate::cluster::admin::proto::admin_server::AdminServer;
+use crate::cluster::admin::proto::node_admin_server::NodeAdminServer;
+use crate::cluster::admin::{AdminService, NodeAdminService};
+use crate::cluster::{LogLayer, Tls};
 use crate::os::if_exists;
 
 /// A larger request is refused by its length prefix, unread. This holds the topology of 5,000 nodes.
@@ -97,6 +99,7 @@ fn is_live(path: &Path) -> io::Result<bool> {
 pub struct Services {
     pub controller: Option<ControllerService>,
     pub node: Option<NodeService>,
+    pub tls: Option<Arc<Tls>>,
 }
 
 impl Services {
@@ -106,7 +109,9 @@ impl Services {
         let cluster = self.controller.as_ref().map(|controller| &controller.cluster);
         let groups = cluster.cloned().map(|cluster| GroupControllerServer::new(GroupService { cluster }));
         let metadata = cluster.cloned().map(|cluster| SnapshotMetadataServer::new(MetadataService { cluster }));
-        let admin = cluster.cloned().map(|cluster| AdminServer::new(AdminService { cluster }));
+        let admin = cluster.cloned().map(|cluster| AdminServer::new(AdminService { cluster, tls: self.tls }));
+        let node_admin =
+            self.node.as_ref().map(|own| NodeAdminServer::new(NodeAdminService { node: Arc::clone(&own.node) }));
         let controller = self.controller.map(ControllerServer::new);
         tonic::transport::Server::builder()
             .layer(LogLayer)
@@ -118,6 +123,7 @@ impl Services {
             .add_optional_service(groups.map(|service| service.max_decoding_message_size(LARGEST_REQUEST)))
             .add_optional_service(metadata.map(|service| service.max_decoding_message_size(LARGEST_REQUEST)))
             .add_optional_service(admin.map(|service| service.max_decoding_message_size(LARGEST_REQUEST)))
+            .add_optional_service(node_admin.map(|service| service.max_decoding_message_size(LARGEST_REQUEST)))
             .serve_with_incoming_shutdown(UnixListenerStream::new(listener), stop)
             .await
     }

@@ -125,6 +125,17 @@ impl Directory {
         Ok(created.doing(format_args!("write {:?}", self.path_of(id, part)))?)
     }
 
+    pub fn link_as_draft(&self, original: ImageId, id: ImageId) -> Result<File> {
+        self.folders.iter().try_for_each(|folders| folders.make_folder(id))?;
+        let link = || {
+            let (from, to) = (self.folder(original)?, self.folder(id)?);
+            let (image, draft) = (name_of(original, Part::Image), name_of(id, Part::Draft));
+            rustix::fs::linkat(&*from, image, &*to, &draft, AtFlags::empty())?;
+            open_in(&to, &draft, OFlags::RDWR)
+        };
+        Ok(link().doing(format_args!("link {:?}", self.path_of(original, Part::Image)))?)
+    }
+
     /// In a shared pool this may be what the node has cached.
     pub fn metadata(&self, id: ImageId, part: Part) -> Result<Option<Metadata>> {
         let file = self.file(id, part, OFlags::PATH)?;

@@ -36,6 +36,19 @@ impl Pool {
         Ok(draft)
     }
 
+    /// Starts an image that is the very file of `original`, which has to be deleted once this is finished.
+    pub fn draft_as_link(&self, record: Record, original: ImageId) -> Result<Draft<'_>> {
+        self.remove(record.id)?;
+        let remains = Remains { pool: self, id: record.id, are_kept: false };
+        let image = self.lock(record.id, self.directory.link_as_draft(original, record.id)?, Lock::None)?;
+        self.ledger.enter(&Record { transient: self.is_shared(), ..record.clone() });
+        if record.promised_outright() > self.ledger.owned_by(record.id) {
+            self.ledger.check_solvent()?;
+        }
+        failpoint::reached("draft.started");
+        Ok(Draft { pool: self, record, image, remains })
+    }
+
     /// Takes up a draft that was set aside, and how far it had got, if it was to become `wanted`.
     pub fn resume(&self, wanted: &Record, data: u64) -> Result<Option<(Draft<'_>, u64)>> {
         let Some(mut record) = super::stored_record(&self.directory, wanted.id)? else { return Ok(None) };
@@ -52,18 +65,16 @@ impl Pool {
         Ok(Some(draft))
     }
 
-    /// Drafts that were set aside and snapshots that were made for a clone, if untouched since `limit`.
+    /// Deleted volumes whose time is up and, if untouched since `limit`, drafts and snapshots made for a clone.
     pub fn abandoned(&self, limit: SystemTime) -> Vec<ImageId> {
-        let is_old = |id: &ImageId| match self.is_shared() {
+        let is_old = |id: &ImageId| match (self.record(*id), self.is_shared()) {
+            (Ok(Some(Record { kept_until: Some(until), .. })), _) => until <= SystemTime::now(),
             // A draft there is either in its maker's turn or left over.
-            true => self.record(*id).is_ok_and(|record| record.and_then(|record| record.taken_at) < Some(limit)),
-            false => self.idle_time(*id).is_ok_and(|idle| SystemTime::now() - idle < limit),
+            (record, true) => record.is_ok_and(|record| record.and_then(|record| record.taken_at) < Some(limit)),
+            (_, false) => self.idle_time(*id).is_ok_and(|idle| SystemTime::now() - idle < limit),
         };
-        self.ledger
-            .terms_where(|_, terms| terms.is_temporary && terms.transit.is_none())
-            .into_keys()
-            .filter(is_old)
-            .collect()
+        let temporary = self.ledger.terms_where(|_, terms| terms.is_temporary && terms.transit.is_none());
+        temporary.into_keys().filter(is_old).collect()
     }
 }
 

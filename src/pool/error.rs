@@ -47,7 +47,7 @@ pub enum Error {
         "the image {path:?} is {length} bytes long, shorter than the recorded {recorded}; put the whole image back"
     )]
     ImageShort { path: PathBuf, length: u64, recorded: u64 },
-    #[error("the image of {0} is locked: a loop device or another process is using it")]
+    #[error("the image of {0} is locked: it is attached, or being exported or copied")]
     Locked(ImageId),
     #[error("pool {pool:?} has room for {}, not {}; free some space or use another pool", Bytes(*.room), Bytes(*.wanted))]
     Full { pool: String, wanted: u64, room: u64 },

@@ -65,8 +65,8 @@ impl Generations<'_> {
     pub fn read(&self, most: u64) -> io::Result<Option<(u64, Vec<u8>)>> {
         let attempt = || {
             let (newest @ 1.., mut text) = (self.newest()?, Vec::new()) else { return Ok(Some(None)) };
-            let read =
-                open_in(self.0, &name_of(newest), OFlags::RDONLY).and_then(|file| file.take(most).read_to_end(&mut text));
+            let read = open_in(self.0, &name_of(newest), OFlags::RDONLY)
+                .and_then(|file| file.take(most).read_to_end(&mut text));
             // Newer ones may have replaced it since it was listed.
             if_still_there(read).map(|read| read.map(|_| Some((newest, text))))
         };

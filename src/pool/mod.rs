@@ -33,14 +33,17 @@ mod image;
 mod locks;
 mod network;
 mod passage;
+mod reader;
 mod record;
 mod recovery;
 mod sharing;
 mod space;
 
 use std::collections::HashSet;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustix::fs::OFlags;
@@ -56,9 +59,10 @@ pub use id::{GroupId, ImageId, Key, Kind, PoolId};
 use identity::Identity;
 pub use image::{Image, Lock};
 pub use passage::{Arrival, Passage, Travellers};
+pub use reader::Reader;
 pub use record::{Claim, Content, Departure, FORMAT, Group, Holder, Layout, Overrun, Provisioning, Record};
 use space::Ledger;
-pub use space::{Reserve, Room};
+pub use space::{Reserve, Room, Space};
 
 use crate::block::{mount_table, nfs};
 use crate::os::Context;
@@ -72,6 +76,8 @@ pub struct Settings {
     pub overcommit: f64,
     /// Whether `path` must be the top of a mounted filesystem.
     pub require_mount: bool,
+    /// How long deleted volumes can be brought back.
+    pub keeps_deleted: Option<Duration>,
     /// Set if other nodes use the same directory.
     pub sharing: Option<Sharing>,
 }
@@ -177,6 +183,10 @@ impl Pool {
         Ok(self.ledger.room()?.at_most(self.abilities().largest_file))
     }
 
+    pub fn space(&self) -> Result<Space> {
+        self.ledger.space()
+    }
+
     /// Whether writing to the image may take new blocks.
     pub fn needs_space(&self, id: ImageId) -> bool {
         self.ledger.needs_space(id)
@@ -241,7 +251,9 @@ impl Pool {
             match (self.commit(&tombstone), &lock) {
                 // A shared record needs a new block, which on a full disk the image itself has to give.
                 (Err(Error::Os(error)), Some(image))
-                    if self.is_shared() && matches!(error.errno(), Some(Errno::NOSPC | Errno::DQUOT)) =>
+                    if self.is_shared()
+                        && error.is_lack_of_space()
+                        && image.metadata().is_ok_and(|file| file.nlink() == 1) =>
                 {
                     image.shorten(0).and_then(|()| self.commit(&tombstone))?;
                 }
@@ -322,16 +334,6 @@ impl Pool {
 /// The id of the pool in a directory, if there is one.
 pub fn id_at(path: &Path) -> Result<Option<PoolId>> {
     Ok(identity::read_pool_file(path)?.map(|(file, _)| file.id))
-}
-
-/// The records of a pool that another process may own. This changes nothing.
-pub fn read_records(path: &Path, kind: Kind) -> Result<Vec<Result<Record>>> {
-    let (file, _) = identity::read_pool_file(path)?.ok_or_else(|| Error::NoPool(path.into()))?;
-    let directory = Directory::open_to_read(path, file.shared)?;
-    let ids = directory.ids()?.into_iter().filter(|id| id.kind == kind);
-    Ok(ids
-        .filter_map(|id| stored_record(&directory, id).map(|found| found.filter(Record::is_present)).transpose())
-        .collect())
 }
 
 fn stored_record(directory: &Directory, id: ImageId) -> Result<Option<Record>> {

@@ -57,6 +57,15 @@ pub struct Record {
     /// Set for as long as `resize2fs` may be at work, so that an interruption is followed by a check.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub resizing: bool,
+    /// Set from the start of a repair until its tool has ended by itself. Meanwhile nothing may use the image.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub repairing: bool,
+    /// Kubelet takes the volume for staged, but the driver has unmounted it, so the next publish stages it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub restaging: bool,
+    /// This snapshot is a volume that was deleted, and can be brought back until then.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kept_until: Option<SystemTime>,
     /// The image is as good as gone; only its files remain to be removed.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub deleted: bool,
@@ -171,16 +180,20 @@ impl Record {
             overrun: None,
             progress: None,
             resizing: false,
+            repairing: false,
+            restaging: false,
+            kept_until: None,
             deleted: false,
         }
     }
 
     /// The record for a copy of this image. What is true of the bytes goes with them.
     pub fn copy(&self, id: ImageId, name: String) -> Self {
-        let Self { content, resizing, taken_at, .. } = *self;
+        let Self { content, resizing, repairing, taken_at, .. } = *self;
         Self {
             content,
             resizing,
+            repairing,
             taken_at,
             source: Some(self.id),
             ..Self::blank(id, name, self.size, self.layout.clone())
@@ -199,6 +212,20 @@ impl Record {
     /// Whether this is the one copy that counts.
     pub fn is_present(&self) -> bool {
         !self.deleted && self.progress.is_none() && !self.is_in_transit()
+    }
+
+    /// What its claim has it as: this filesystem, or with none a raw device.
+    pub fn filesystem(&self) -> Option<Filesystem> {
+        match self.content {
+            Content::Filesystem(found) => self.layout.filesystem.and(Some(found)),
+            Content::Blank | Content::Formatting => self.layout.filesystem,
+            Content::Raw => None,
+        }
+    }
+
+    /// Whether it is the driver's own affair, and no caller's.
+    pub fn is_unlisted(&self) -> bool {
+        self.transient || self.kept_until.is_some()
     }
 
     /// Whether the image is never to be written.

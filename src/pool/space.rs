@@ -9,6 +9,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+use serde::{Deserialize, Serialize};
+
 use super::accounts::Accounts;
 use super::books::{Disk, Disks, Promise, Terms, Totals};
 use super::{Directory, Error, ImageId, Kind, Provisioning, Record, Result, Settings};
@@ -60,6 +62,20 @@ impl Room {
     pub(super) fn at_most(self, largest: u64) -> Self {
         Self { largest, ..self }
     }
+}
+
+/// A pool's figures, in bytes.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Space {
+    /// These two are the filesystem's.
+    pub size: u64,
+    pub used: u64,
+    /// Set aside for thick volumes.
+    pub reserved: u64,
+    pub thin_promised: u64,
+    /// What a new thick volume could have.
+    pub room: u64,
 }
 
 /// One pool's view of its filesystem's books.
@@ -144,7 +160,7 @@ impl Ledger {
 
     /// An image that is never written is owed nothing.
     fn promise(&self, record: &Record) -> Promise {
-        let is_temporary = record.transient || record.progress.is_some();
+        let is_temporary = record.is_unlisted() || record.progress.is_some();
         let mut terms = Terms { shares: record.shares, is_temporary, transit: record.transit(), ..Terms::default() };
         if !record.is_sealed() {
             (terms.provisioning, terms.size) = (record.layout.provisioning, record.size);
@@ -275,6 +291,20 @@ impl Ledger {
             self.measure();
         }
         self.booked_room()
+    }
+
+    pub fn space(&self) -> Result<Space> {
+        // A pool that is read-only has no room, and figures all the same.
+        let (room, terms) = (self.room().unwrap_or_default().thick, self.terms());
+        let disk = rustix::fs::fstatvfs(&self.directory.handle).doing("read the pool's free space")?;
+        let promised = |how| terms.values().filter(|terms| terms.provisioning == how).map(|terms| terms.size).sum();
+        Ok(Space {
+            size: disk.f_blocks * disk.f_frsize,
+            used: disk.f_blocks.saturating_sub(disk.f_bfree) * disk.f_frsize,
+            reserved: promised(Provisioning::Thick),
+            thin_promised: promised(Provisioning::Thin),
+            room,
+        })
     }
 
     /// Looks again at the images that may have gained blocks since they were booked.

@@ -63,7 +63,8 @@ impl Node {
         self.in_turn_at(pool, record.id, move |_, pool| {
             let passage = Some(Passage::Arriving(Arrival { from, ticket: None, base: None }));
             match pool.copy_record(record.id)? {
-                None => start(pool, Record { passage, ..record }, data).map(|kept| tracing::info!(id = %kept.record.id, "room reserved")),
+                None => start(pool, Record { passage, ..record }, data)
+                    .map(|kept| tracing::info!(id = %kept.record.id, "room reserved")),
                 Some(_) => Ok(()),
             }
         })

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::{Access, Error, Manner, Node, Result, Volume};
 use crate::block::{LoopDevice, Mapping};
 use crate::failpoint;
+use crate::metrics::METRICS;
 use crate::pool::{self, Content, Departure, Holder, ImageId, Lock, Provisioning};
 
 /// How a volume is to be attached.
@@ -41,6 +42,7 @@ fn go_together(one: &Holder, other: &Holder) -> bool {
 
 impl Volume<'_> {
     pub(super) fn attach(&mut self, Attachment { access, read_only, multi_node }: Attachment) -> Result<LoopDevice> {
+        self.check_not_half_repaired()?;
         let filesystem = access.resolve(&self.record)?;
         let (read_only, raw) = (read_only || self.record.read_only, filesystem.is_none());
         if multi_node && !read_only && !(raw && self.pool.is_shared()) {
@@ -96,6 +98,8 @@ impl Volume<'_> {
                 return Err(Error::AwaitsWord { node: holder.node.clone(), id: self.record.id });
             }
         }
+        let fenced = self.record.holders.iter().filter(|holder| has_to_go(holder) && holder.node != this_node);
+        fenced.for_each(|_| METRICS.count_fence("took_over"));
         self.update(|record| {
             record.holders.retain(|holder| !has_to_go(holder));
             record.frozen &= !record.holders.is_empty();

@@ -1,16 +1,11 @@
 //! Makes and deletes volumes.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
 
-use super::departure::BASE_KEPT_FOR;
-use super::slot::Slot;
+use super::trial::is_trial;
 use super::{Error, Node, Origin, Parameters, Result, Summary, Volume, VolumeSpec};
 use crate::block::mkfs;
 use crate::pool::{ImageId, Key, Kind, Pool, PoolId, Record};
-
-/// How long the leavings of a creation are kept for a caller that may yet repeat it.
-const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
 
 impl Node {
     /// Makes the volume in `pool`, or finds that an earlier call did.
@@ -41,7 +36,8 @@ impl Node {
                     let (size, layout) = spec.plan()?;
                     layout.filesystem.map_or(Ok(()), mkfs::check_installed)?;
                     let Parameters { claim, follows, .. } = spec.parameters;
-                    let record = Record { claim, follows, ..Record::blank(id, spec.name, size, layout) };
+                    let transient = is_trial(&spec.name);
+                    let record = Record { claim, follows, transient, ..Record::blank(id, spec.name, size, layout) };
                     pool.draft(record, 0)?.finish()?
                 }
             };
@@ -75,37 +71,14 @@ impl Node {
         })
     }
 
-    /// Removes, for ever, what was kept for callers that never came back.
-    pub(super) async fn sweep(self: Arc<Self>) {
-        loop {
-            for slot in &self.slots {
-                let look =
-                    |node: &Self, slot: &Slot| Ok(slot.reach(node)?.abandoned(SystemTime::now() - ABANDONED_AFTER));
-                for id in self.look_at(slot, look).await.unwrap_or_default() {
-                    let remove = move |_: &Self, pool: &Pool| match pool.record(id)? {
-                        Some(record) if !record.transient => Ok(()),
-                        Some(Record { passage: Some(_), source: Some(volume), .. })
-                            if pool.has(volume) && pool.idle_time(id)? < BASE_KEPT_FOR =>
-                        {
-                            Ok(())
-                        }
-                        _ => Ok(pool.delete(id)?),
-                    };
-                    let outcome = self.in_turn(id, remove).await;
-                    tracing::info!(%id, ?outcome, "sweeping up after a creation that was not repeated");
-                }
-            }
-            tokio::time::sleep(ABANDONED_AFTER / 6).await;
-        }
-    }
-
     /// Deleting what is not there succeeds.
     pub async fn delete(self: &Arc<Self>, id: ImageId) -> Result<()> {
         self.in_turn(id, move |node, pool| {
-            if let Some(record) = pool.record(id)?
-                && let Some(holder) = (Volume { node, pool, record }).live_holders().next()
-            {
-                return Err(Error::AttachedTo(holder.node.clone()));
+            if let Some(volume) = pool.record(id)?.map(|record| Volume { node, pool, record }) {
+                if let Some(holder) = volume.live_holders().next() {
+                    return Err(Error::AttachedTo(holder.node.clone()));
+                }
+                volume.keep_in_trash()?;
             }
             node.drop_base(pool, id);
             Ok(pool.delete(id)?)

@@ -8,6 +8,7 @@ use crate::block::freeze::{self, Frozen, WriteWatch};
 use crate::block::mount::Source;
 use crate::block::{Filesystem, LoopDevice, Mount, MountOptions, btrfs};
 use crate::failpoint;
+use crate::metrics::METRICS;
 use crate::os::Context;
 use crate::pool::{Content, Draft, Image, Lock, Overrun, Record};
 use crate::quantity::MIB;
@@ -49,11 +50,16 @@ pub(super) struct Cut<'a> {
 
 impl<'a> Cut<'a> {
     /// Finds room for `copy`, which goes into the source's pool.
-    pub fn prepare(mut source: Volume<'a>, mut copy: Record) -> Result<Self> {
+    pub fn prepare(mut source: Volume<'a>, copy: Record) -> Result<Self> {
         source.thaw_if_recorded()?;
         source.exclude_other_writers()?;
+        source.replay_btrfs_log()?;
+        Self::prepare_as_it_is(source, copy)
+    }
+
+    /// The same for a volume that no other node writes, and whose log is to be left alone.
+    pub fn prepare_as_it_is(mut source: Volume<'a>, mut copy: Record) -> Result<Self> {
         let (pool, device) = (source.pool, source.mapped_device()?);
-        source.replay_btrfs_log(device.as_ref())?;
         let image = pool.image(&source.record, if device.is_some() { Lock::None } else { Lock::Shared })?;
         let device = device.filter(|device| !device.is_read_only());
         let mount = device.as_ref().map(|device| source.live_mount(device)).transpose()?.flatten();
@@ -189,10 +195,12 @@ pub(super) fn take_together(cuts: &mut [Cut], limit: Duration, mut barrier: Opti
         return Err(Error::CalledOff);
     }
 
+    let started = Instant::now();
     let outcome = take_frozen(cuts, limit, is_alone, |deadline| meet(Phase::Taken, deadline));
     let mut thawed = Ok(true);
     for frozen in cuts.iter_mut().filter_map(|cut| cut.frozen.as_mut()) {
         thawed = frozen.thaw().and_then(|was_held| thawed.map(|so_far| so_far && was_held));
+        METRICS.freezes.observe(started.elapsed().as_secs_f64());
     }
     failpoint::reached("cut.thawed");
     // If a thaw failed the records keep saying so, and the next start tries again.
@@ -253,7 +261,7 @@ impl Volume<'_> {
 
     /// A copy of a btrfs cannot get its own id before its log is replayed, and cannot be mounted beside
     /// its source to replay it. So the log of a btrfs that crashed is replayed here, before it is copied.
-    fn replay_btrfs_log(&mut self, device: Option<&LoopDevice>) -> Result<()> {
+    fn replay_btrfs_log(&mut self) -> Result<()> {
         let is_raw = self.record.holders.iter().any(|holder| holder.raw);
         if self.record.content != Content::Filesystem(Filesystem::Btrfs)
             || is_raw
@@ -262,6 +270,7 @@ impl Volume<'_> {
         {
             return Ok(());
         }
+        let device = self.mapped_device()?;
         let image = self.pool.image(&self.record, if device.is_some() { Lock::None } else { Lock::Exclusive })?;
         if !btrfs::has_log(&image)? {
             return Ok(());
@@ -269,7 +278,7 @@ impl Volume<'_> {
         self.stay()?;
         let replay = |device: &LoopDevice| Mount::new(Filesystem::Btrfs, device, &MountOptions::default()).map(drop);
         Ok(match device {
-            Some(device) => replay(device),
+            Some(device) => replay(&device),
             None => self.node.devices.supply.map_briefly(&image, self.record.layout.sector_size, replay),
         }?)
     }

@@ -56,10 +56,20 @@ impl Role {
 /// Whether a mount shows this volume. It needs neither the record nor a working disk, so that pods
 /// can always end. Handing a volume out takes more: [`Devices::find`].
 pub(super) fn shows(source: Source, id: ImageId) -> bool {
-    match source {
-        Source::Filesystem(number) | Source::Device(number) => Role::of(number).map(Role::volume) == Some(id),
-        Source::DeadDevice | Source::Other => false,
-    }
+    source.device().and_then(Role::of).map(Role::volume) == Some(id)
+}
+
+/// Every device that goes by a volume's name, and does not have another node's mark.
+pub(super) fn in_kernel(owner: Owner) -> Result<Vec<(LoopNumber, ImageId)>> {
+    let unmarked = LoopNumber::all()?.into_iter().filter(|number| number.owner().is_none_or(|mark| mark == owner));
+    Ok(unmarked.filter_map(|number| Some((number, Role::of(number)?.volume()))).collect())
+}
+
+/// A copy of the pool has images of the same names, and its devices are not ours.
+pub(super) fn is_anothers(number: LoopNumber, image: Option<&Metadata>) -> bool {
+    let is_in_place = number.owner().is_none() && number.backing_name().is_some_and(|name| name.ends_with(".img"));
+    let maps_another = |image| matches!(LoopDevice::open(number), Ok(Some(device)) if !device.maps(image));
+    is_in_place && image.is_some_and(maps_another)
 }
 
 impl Devices {
@@ -67,11 +77,9 @@ impl Devices {
         let owner = Owner::new(Key::of(node).hash());
         let mut hints = HashMap::<_, Hints>::new();
         let mut volumes = HashMap::new();
-        for number in LoopNumber::all()?.into_iter().filter(|number| number.owner().is_none_or(|mark| mark == owner)) {
-            if let Some(role) = Role::of(number) {
-                hints.entry(role.volume()).or_default().devices.push(number);
-                volumes.insert(number, role.volume());
-            }
+        for (number, id) in in_kernel(owner)? {
+            hints.entry(id).or_default().devices.push(number);
+            volumes.insert(number, id);
         }
         for mount in mount_table::own()? {
             // Mounts of a subfolder are kubelet's, for subPath.
@@ -153,14 +161,11 @@ impl Devices {
 
     /// The devices on the volume's image, including any on one that has been removed or replaced.
     pub fn of_image(&self, id: ImageId, image: Option<&Metadata>) -> Vec<LoopNumber> {
-        // A copy of the pool has images of the same names, and its devices are not ours.
-        let is_anothers = |number: &LoopNumber| {
-            let is_in_place =
-                number.owner().is_none() && number.backing_name().is_some_and(|name| name.ends_with(".img"));
-            let maps_another = |image| matches!(LoopDevice::open(*number), Ok(Some(device)) if !device.maps(image));
-            is_in_place && image.is_some_and(maps_another)
-        };
-        self.in_role(Role::Image(id)).filter(|number| !is_anothers(number)).collect()
+        self.in_role(Role::Image(id)).filter(|number| !is_anothers(*number, image)).collect()
+    }
+
+    pub fn knows(&self, id: ImageId, number: LoopNumber) -> bool {
+        self.hints(id).devices.contains(&number)
     }
 
     pub fn release_all(&self, id: ImageId, image: Option<&Metadata>) -> Result<()> {
@@ -170,7 +175,7 @@ impl Devices {
         Ok(())
     }
 
-    fn release(&self, id: ImageId, number: LoopNumber) -> Result<()> {
+    pub fn release(&self, id: ImageId, number: LoopNumber) -> Result<()> {
         self.supply.release(number)?;
         self.edit(id, |hints| hints.devices.retain(|known| *known != number));
         Ok(())

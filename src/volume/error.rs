@@ -130,6 +130,27 @@ pub enum Error {
     DraftMissing(ImageId),
     #[error("the filesystem has shut down after an error; restart its pod, so that it is mounted afresh")]
     ShutDown,
+    #[error(
+        "the filesystem has turned read-only after an error; restart its pod and, if it recurs, run `bowline repair`"
+    )]
+    TurnedReadOnly,
+    #[error("the ext4 has found damage, and may refuse writes; stop its pod and run `bowline repair`")]
+    FoundDamage,
+    #[error(
+        "the pool cannot do direct I/O at a sector size of {0}, so pages are cached twice; use sectorSize 4096, on a \
+         filesystem that has direct I/O"
+    )]
+    Buffered(u32),
+    #[error("a repair is under way or was cut off; run `bowline repair {0}` to its end")]
+    HalfRepaired(ImageId),
+    #[error("the volume holds no filesystem that the driver made or imported")]
+    NoFilesystem,
+    #[error("the volume is mounted; stop its pod first")]
+    InUse,
+    #[error("{0} is not a stray device; `bowline check` lists those")]
+    NotStray(String),
+    #[error("cannot import {path:?}: {problem}")]
+    CannotImport { path: PathBuf, problem: String },
     #[error("the two snapshots are not of the same volume")]
     UnrelatedSnapshots,
     #[error("starting_offset {offset} is past the snapshot's end, {size}")]

@@ -9,6 +9,7 @@ use super::{Error, Manner, Node, Result};
 use crate::block::mount::{Source, unmount_lazily};
 use crate::block::{self, LoopDevice, Mount, freeze};
 use crate::failpoint;
+use crate::metrics::METRICS;
 use crate::pool::{Departure, ImageId, Pool};
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
@@ -41,6 +42,7 @@ impl Node {
             tracing::debug!(%error, "the device is not cut off");
         }
         failpoint::reached("device.severed");
+        mounts.iter().take(1).for_each(|_| METRICS.count_fence("shut_down"));
         if let Some(mount) = filesystem {
             tracing::warn!(%id, "the volume was detached while it was mounted, so its filesystem is shut down");
             _ = freeze::thaw(&mount);

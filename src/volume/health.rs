@@ -3,20 +3,24 @@
 use std::sync::Arc;
 
 use futures::future::join_all;
+use serde::{Deserialize, Serialize};
 
 use super::slot::Slot;
 use super::{Error, Node, Result, Volume};
-use crate::block::Mount;
-use crate::pool::{self, ImageId};
+use crate::block::ext4::Superblock;
+use crate::block::mount::Source;
+use crate::block::{Filesystem, Mount};
+use crate::pool::{self, Content, ImageId};
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub enum Severity {
     Degraded,
     Inaccessible,
     DataLoss,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Ailment {
     pub severity: Severity,
     /// One word, for programs.
@@ -24,7 +28,13 @@ pub struct Ailment {
     pub message: String,
 }
 
+const SHUT_DOWN: &str = "FilesystemShutDown";
+
 impl Ailment {
+    pub fn is_shutdown(&self) -> bool {
+        self.reason == SHUT_DOWN
+    }
+
     pub fn out_of_reach(message: String) -> Self {
         Self { severity: Severity::Inaccessible, reason: "PoolOutOfReach".into(), message }
     }
@@ -38,7 +48,11 @@ impl From<Error> for Ailment {
             Error::Pool(pool::Error::ImageMissing(_)) => (Severity::DataLoss, "ImageMissing"),
             Error::Pool(pool::Error::ImageShort { .. }) => (Severity::DataLoss, "ImageShort"),
             Error::Pool(pool::Error::Overdrawn { .. }) => (Severity::Degraded, "PoolShortOfSpace"),
-            Error::ShutDown => (Severity::Inaccessible, "FilesystemShutDown"),
+            Error::ShutDown => (Severity::Inaccessible, SHUT_DOWN),
+            Error::TurnedReadOnly => (Severity::Inaccessible, "FilesystemReadOnly"),
+            Error::FoundDamage => (Severity::Degraded, "FilesystemErrors"),
+            Error::HalfRepaired(_) => (Severity::Inaccessible, "RepairUnfinished"),
+            Error::Buffered(_) => (Severity::Degraded, "DirectIoLost"),
             _ => return Self::out_of_reach(error.to_string()),
         };
         Self { severity, reason: reason.into(), message: error.to_string() }
@@ -51,13 +65,8 @@ impl Node {
             let pool = slot.reach(node)?;
             let record = pool.record(id)?.ok_or(Error::NotFound(id))?;
             pool.whole_image(&record)?;
-            Volume { node, pool: &pool, record }.check_disk()?;
-            for (path, _) in node.devices.mounts(id)? {
-                if Mount::at(&path)?.is_some_and(|(mount, _)| mount.has_shut_down()) {
-                    return Err(Error::ShutDown);
-                }
-            }
-            Ok(())
+            let volume = Volume { node, pool: &pool, record };
+            volume.check_disk().and_then(|()| volume.examine())
         };
         match async { self.look_at(&self.home_slot(id).await?, check).await }.await {
             Err(error @ (Error::NotFound(_) | Error::Pool(pool::Error::Elsewhere(_)))) => Err(error),
@@ -77,6 +86,25 @@ impl Node {
 }
 
 impl Volume<'_> {
+    /// Fails with what is wrong with the volume's filesystem or device.
+    pub(super) fn examine(&self) -> Result<()> {
+        self.check_not_half_repaired()?;
+        let Some(device) = self.mapped_device()? else { return Ok(()) };
+        let is_ext4 = self.record.content == Content::Filesystem(Filesystem::Ext4);
+        for (path, source) in self.node.devices.mounts(self.record.id)?.into_iter().take(1) {
+            match Mount::at(&path)?.filter(|_| matches!(source, Source::Filesystem(_))) {
+                Some((mount, _)) if mount.has_shut_down() => return Err(Error::ShutDown),
+                Some((mount, _)) if mount.has_turned_read_only()? => return Err(Error::TurnedReadOnly),
+                // Newer kernels refuse writes to such an ext4 without calling it read-only.
+                Some(_) if is_ext4 && Superblock::read(&device)?.is_some_and(|ext4| ext4.has_errors()) => {
+                    return Err(Error::FoundDamage);
+                }
+                _ => {}
+            }
+        }
+        if device.has_direct_io() { Ok(()) } else { Err(Error::Buffered(self.record.layout.sector_size)) }
+    }
+
     /// Fails if a write to the volume could fail. One that has all its blocks does not care how full its pool is.
     pub(super) fn check_disk(&self) -> Result<()> {
         self.pool.check_writable()?;

@@ -129,7 +129,7 @@ impl Node {
     /// A volume whose record is damaged is still listed, and as attached if it has a device.
     fn summarise(&self, pool: &Pool, id: ImageId) -> Option<Summary> {
         match pool.record(id) {
-            Ok(record) => record.filter(|record| !record.transient).map(Summary::from),
+            Ok(record) => record.filter(|record| !record.is_unlisted()).map(Summary::from),
             Err(pool::Error::Elsewhere(_)) => None,
             Err(_) => {
                 let is_attached = self.devices.is_mapped(id) || self.attached.lock().contains(&id);

@@ -31,6 +31,8 @@ pub struct Settings {
     pub transfer_limit: Option<u64>,
     /// How many moves the node receives at once.
     pub max_moves: usize,
+    /// A folder in which the node may mount things for itself.
+    pub scratch: std::path::PathBuf,
 }
 
 pub struct Node {
@@ -43,6 +45,7 @@ pub struct Node {
     pub(super) throttle: Throttle,
     pub(super) moves: Arc<Semaphore>,
     pub(super) incoming: Mutex<HashMap<ImageId, Arc<Incoming>>>,
+    pub(super) one_trial: tokio::sync::Mutex<()>,
     busy: Arc<Mutex<HashSet<(Kind, Key)>>>,
     work: TaskTracker,
 }
@@ -71,6 +74,7 @@ impl Node {
             settings,
             disks: Disks::default(),
             attached: Mutex::default(),
+            one_trial: Default::default(),
             busy: Arc::default(),
             work: TaskTracker::new(),
         });
@@ -123,6 +127,11 @@ impl Node {
                 tracing::error!(%error, "a volume may still be frozen");
             }
         }
+    }
+
+    pub(super) fn slot_named(&self, name: &str) -> Result<Arc<Slot>> {
+        let slots: Vec<_> = self.slots.iter().map(|slot| (slot.settings.name.as_str(), slot)).collect();
+        Ok(Arc::clone(crate::choice::choose("pool", name, &slots)?))
     }
 
     /// A second pool, for work that is already running on one.

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::devices::shows;
 use super::stage::{remove_mount_point, staging_point};
 use super::{Access, Capability, Error, Mode, Node, Result, Volume};
 use crate::block::mount::Source;
@@ -16,9 +17,14 @@ impl Node {
         id: ImageId,
         staging: PathBuf,
         target: PathBuf,
-        capability: Capability,
+        mut capability: Capability,
+        read_only: bool,
     ) -> Result<()> {
         self.change(id, move |volume| {
+            volume.stage_afresh_if_broken(&staging, &target, &capability)?;
+            if read_only {
+                capability.options.force_read_only();
+            }
             let published = volume.publish(&staging, &target, capability);
             if published.is_err() {
                 _ = volume.node.devices.release_unused_views(id);
@@ -46,6 +52,28 @@ impl Node {
 }
 
 impl Volume<'_> {
+    /// Kubelet keeps a volume staged for a pod that replaces another, which would then get the dead filesystem.
+    fn stage_afresh_if_broken(&mut self, staging: &Path, target: &Path, capability: &Capability) -> Result<()> {
+        let id = self.record.id;
+        let is_broken = match Mount::at(staging)?.filter(|(_, source)| shows(*source, id)) {
+            Some((staged, _)) => staged.has_shut_down() || staged.has_turned_read_only()?,
+            // A kill may have come between the two steps below.
+            None => self.record.restaging && capability.access != Access::Raw,
+        };
+        if is_broken && Mount::at(target)?.is_none() {
+            if self.node.devices.mount_besides(id, &[staging])?.is_some() {
+                return Err(Error::ShutDown);
+            }
+            self.update(|record| record.restaging = true)?;
+            self.node.unmount_staged(id, staging)?;
+            if self.mapped_device()?.map(|device| device.is_mounted()).transpose()? == Some(true) {
+                return Err(Error::ShutDown);
+            }
+            self.stage(staging, capability.clone())?;
+        }
+        self.update(|record| record.restaging = false)
+    }
+
     fn publish(&self, staging: &Path, target: &Path, capability: Capability) -> Result<()> {
         let Capability { access, mode, mut options, .. } = capability;
         let (id, devices) = (self.record.id, &self.node.devices);

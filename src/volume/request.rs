@@ -105,6 +105,11 @@ pub struct VolumeSpec {
 }
 
 impl VolumeSpec {
+    /// For a volume with no source, that one node writes.
+    pub fn blank(name: String, size: SizeRange, access: Access, parameters: Parameters) -> Self {
+        Self { name, size, access, parameters, source: None, is_read_only: false, needs_shared_pool: false }
+    }
+
     /// The size and layout that a new, empty volume gets.
     pub fn plan(&self) -> Result<(u64, Layout)> {
         let mut range = self.size;

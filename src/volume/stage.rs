@@ -52,7 +52,7 @@ impl Node {
         }
     }
 
-    fn unmount_staged(&self, id: ImageId, staging: &Path) -> Result<()> {
+    pub(super) fn unmount_staged(&self, id: ImageId, staging: &Path) -> Result<()> {
         let is_mounted = Mount::at(staging)?.is_some_and(|(_, source)| shows(source, id));
         let point = staging_point(id, staging, if is_mounted { Access::Mount(None) } else { Access::Raw });
         if Mount::at(&point)?.is_some()
@@ -83,7 +83,8 @@ impl Node {
 }
 
 impl Volume<'_> {
-    fn stage(&mut self, staging: &Path, capability: Capability) -> Result<()> {
+    pub(super) fn stage(&mut self, staging: &Path, capability: Capability) -> Result<()> {
+        self.check_not_half_repaired()?;
         let Capability { access, mode, multi_node, mut options } = capability;
         let (id, holder) = (self.record.id, self.attachment(access)?);
         if multi_node && mode != Mode::Readers && !holder.multi_node {

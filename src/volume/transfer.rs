@@ -11,10 +11,11 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::changes::differences;
 use super::departure::stamp_of_base;
-use super::{Error, Node, Result};
+use super::{Error, Node, Result, Volume};
 use crate::block::copy::{Buffer, CHUNK, chunks, data_size, go_direct};
 use crate::block::extents::{data_ranges, is_zero};
 use crate::failpoint;
+use crate::metrics::METRICS;
 use crate::os::Context;
 use crate::pool::{Draft, Image, ImageId, Lock, Pool, Record};
 use crate::quantity::MIB;
@@ -116,6 +117,7 @@ impl Remote {
                 buffer.resize(chunk.data.len()).copy_from_slice(&chunk.data);
                 draft.image.write_all_at(&buffer, chunk.offset).doing("write the image")?;
             }
+            METRICS.received_bytes.inc_by(chunk.data.len() as u64);
             failpoint::reached("chunk.written");
             (position, received) = (end, received + chunk.data.len() as u64);
             if received - saved >= CHECKPOINT_EVERY {
@@ -165,8 +167,14 @@ impl Drop for Lent {
 }
 
 impl Node {
+    /// Offers an image that nothing can be writing.
     pub async fn offer(self: &Arc<Self>, id: ImageId) -> Result<Offer> {
-        self.at_home(id, move |_, pool| {
+        self.at_home(id, move |node, pool| {
+            let volume = Volume { node, pool, record: pool.record(id)?.ok_or(Error::NotFound(id))? };
+            let departed = volume.record.holders.iter().filter(|holder| holder.departure.is_some());
+            if let Some(writer) = volume.live_holders().chain(departed).find(|holder| !holder.read_only) {
+                return Err(Error::AttachedTo(writer.node.clone()));
+            }
             let (record, image) = pool.open_to_read(id)?.ok_or(Error::NotFound(id))?;
             let data = data_size(&image, record.size).doing("measure the snapshot")?;
             Ok(Offer { record, data, reading: Reading { id, ticket: None, base: None } })

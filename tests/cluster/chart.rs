@@ -2,7 +2,7 @@
 
 use crate::cmd;
 use crate::rig::kubernetes::chart;
-use crate::rig::tool;
+use crate::rig::{manual, tool};
 
 fn render(settings: &[&str]) -> Result<String, String> {
     let output = cmd!(tool("helm"), "template", "bowline", chart())
@@ -94,4 +94,28 @@ fn snapshot_parts_come_only_when_asked_for_or_when_their_crds_are_there() {
 fn selinux_labels_come_as_mount_options_and_no_limit_kills_e2fsck() {
     let rendered = render(&[]).unwrap();
     assert!(rendered.contains("seLinuxMount: true") && !rendered.contains("limits"));
+}
+
+#[test]
+fn monitoring_and_the_right_to_evict_come_only_when_asked_for() {
+    let signs =
+        ["kind: ServiceMonitor", "kind: PrometheusRule", "grafana_dashboard", "METRICS_ADDRESS", "pods/eviction"];
+    let parts = ["metrics.serviceMonitor=true", "metrics.rules=true", "metrics.dashboard=true"];
+    let on = render(&[&parts[..], &["metrics.enabled=true", "health.evictPods=true"]].concat()).unwrap();
+    let off = render(&[]).unwrap();
+    assert!(signs.iter().all(|sign| on.contains(sign) && !off.contains(sign)));
+    assert!(render(&parts).unwrap_err().contains("need metrics.enabled"));
+}
+
+#[test]
+fn the_manuals_values_render() {
+    let pages = crate::rig::names_in(&manual::folder());
+    let blocks = pages.iter().flat_map(|page| manual::blocks(page, "yaml"));
+    let values: Vec<_> = blocks.filter(|block| !block.contains("apiVersion")).collect();
+    assert!(values.len() >= 5);
+    for block in values {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, block).unwrap();
+        crate::sh!(tool("helm"), "template", "bowline", chart(), "--values", file.path());
+    }
 }

@@ -27,7 +27,7 @@ pub fn assert_still_writing(cluster: &Kubernetes, name: &str) {
 }
 
 /// Gives a new claim a pod that stores the claim's name in it.
-fn store(cluster: &Kubernetes, names: &[&str], node: &str) {
+pub fn store(cluster: &Kubernetes, names: &[&str], node: &str) {
     cluster.create(names.iter().flat_map(|name| [claim(name, "bowline", "300Mi"), pod(name, name, node)]));
     names.iter().for_each(|name| drop(cluster.exec(name, &format!("echo {name} | dd of=/data/name conv=fsync"))));
 }
@@ -119,24 +119,14 @@ pub fn a_deleted_node_frees_its_volumes_and_its_disk_can_return(cluster: &mut Ku
     cluster.kubectl(&["delete", "pvc", "late"]);
     cluster.kubectl(&["wait", "--for=delete", "--timeout=3m", "pv", &late]);
 
-    // Under another name, the PVs have to be made again. These are the manual's steps.
+    // Under another name, the PVs have to be made again.
     lose_node(cluster);
-    cluster.kubectl(&["patch", "pv", &kept, "-p", r#"{"spec": {"persistentVolumeReclaimPolicy": "Retain"}}"#]);
-    cluster.kubectl(&["delete", "pvc", "kept"]);
-    cluster.kubectl(&["delete", "pv", &kept]);
+    cluster.follow("recovery#When a node is lost", 0, &[("PV", &kept), ("CLAIM", "kept")]);
     cluster.nodes[1].name = "node-c".into();
     cluster.nodes[1].boot();
-    cluster.apply(&cluster.kubectl(&[
-        "exec",
-        "--namespace=bowline",
-        &cluster.plugin_on("node-c"),
-        "--",
-        "bowline",
-        "pvs",
-    ]));
-    for name in ["kept", "dropped"] {
-        cluster.create([claim(name, "bowline", "300Mi"), pod(name, name, "")]);
-    }
+    cluster.plugin_on("node-c");
+    cluster.follow("recovery#When the control plane is lost", 0, &[("NODES", "node-c")]);
+    cluster.create(["kept", "dropped"].map(|name| pod(name, name, "")));
     for (name, volume) in [("kept", kept), ("dropped", dropped)] {
         assert_eq!(cluster.exec(name, "cat /data/name"), name);
         cluster.kubectl(&["patch", "pv", &volume, "-p", r#"{"spec": {"persistentVolumeReclaimPolicy": "Delete"}}"#]);
@@ -150,8 +140,7 @@ pub fn uninstalling_keeps_the_data_and_attach_can_be_turned_off(cluster: &mut Ku
     cluster.uninstall();
     cluster.install(&["attach.enabled=false"]);
     let volume = cluster.volume_of("old")["metadata"]["name"].as_str().unwrap().to_owned();
-    let patch = r#"{"metadata": {"$deleteFromPrimitiveList/finalizers": ["external-attacher/bowline-csi"]}}"#;
-    cluster.kubectl(&["patch", "pv", &volume, "-p", patch]);
+    cluster.follow("kubernetes#Starting pods sooner", 0, &[("PV", &volume)]);
     cluster.create([pod("old", "old", "")]);
     store(cluster, &["new"], "");
     assert_eq!(cluster.exec("old", "cat /data/name"), "old");

@@ -6,6 +6,7 @@ mod rig;
 mod chart;
 mod failures;
 mod mobility;
+mod operating;
 mod shared;
 mod snapshots;
 mod volumes;
@@ -34,11 +35,13 @@ fn on_a_cluster_of_two_nodes() {
         volumes::every_kind_works_on_both_nodes,
         volumes::pods_get_what_their_specs_ask_for,
         volumes::claims_grow_report_usage_and_go_where_there_is_room,
+        operating::the_manuals_class_and_claim_work,
         snapshots::snapshots_and_clones_are_restored_on_the_other_node,
         shared::a_pod_moves_between_nodes_and_fails_over_from_a_killed_one,
         mobility::a_database_stays_through_restarts_and_moves_on_a_drain,
         failures::a_writer_sees_no_error_while_everything_around_it_restarts,
         failures::a_rebooted_node_gets_its_pods_and_data_back,
+        operating::volumes_are_mended_brought_in_and_outlive_the_control_plane,
         failures::a_deleted_node_frees_its_volumes_and_its_disk_can_return,
         failures::uninstalling_keeps_the_data_and_attach_can_be_turned_off,
     );

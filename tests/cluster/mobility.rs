@@ -91,7 +91,8 @@ fn name_of_volume(cluster: &Kubernetes, claim: &str) -> String {
 fn assert_room_came_first(cluster: &Kubernetes, node: &str, claims: [&str; 2]) {
     let log = cluster.kubectl(&["logs", "--namespace=bowline", &cluster.plugin_on(node)]);
     let ids = claims.map(|claim| cluster.volume_of(claim)["spec"]["csi"]["volumeHandle"].as_str().unwrap().to_owned());
-    let first = |step| ids.each_ref().map(|id| log.lines().position(|line| line.contains(step) && line.contains(id)).unwrap());
+    let first =
+        |step| ids.each_ref().map(|id| log.lines().position(|line| line.contains(step) && line.contains(id)).unwrap());
     assert!(first("room reserved").iter().max() < first("receiving").iter().min(), "{log}");
 }
 
@@ -120,7 +121,7 @@ pub fn a_database_stays_through_restarts_and_moves_on_a_drain(cluster: &mut Kube
     cluster.wait_for(&format!("{PODS}/db-0"), |pod| pod["status"]["conditions"][0]["reason"] == "Unschedulable");
 
     // For a quick reboot the volumes stay, room or not.
-    cluster.kubectl(&["annotate", "node", "node-b", "bowline.csi/keep-volumes=true"]);
+    cluster.follow("moving#Draining a node", 0, &[("NODE", "node-b")]);
     assert!(drain(cluster, "node-b", "2m"));
     cluster.kubectl(&["delete", "pod/filler", "pvc/filler"]);
     await_labels(cluster, [0, 3]);
@@ -139,9 +140,7 @@ pub fn a_database_stays_through_restarts_and_moves_on_a_drain(cluster: &mut Kube
     await_labels(cluster, [3, 0]);
     await_guards(cluster, &["node-a"]);
 
-    bowline(cluster, &["retire", pool["id"].as_str().unwrap(), "--yes"]);
-    cluster.kubectl(&["delete", "pod", "--namespace=bowline", &cluster.plugin_on("node-b")]);
-    cluster.kubectl(&["uncordon", "node-b"]);
+    cluster.follow("recovery#Replacing a disk", 1, &[("NODE", "node-b"), ("POOL", pool["id"].as_str().unwrap())]);
     cluster.plugin_on("node-b");
     moves_by_hand(cluster);
 
@@ -168,7 +167,8 @@ fn moves_by_hand(cluster: &Kubernetes) {
 
     eventually("the detaches", || (cluster.items(ATTACHMENTS).len() == 2).then_some(()));
     let before = cluster.volume_of("pinned");
-    assert!(bowline(cluster, &["evacuate", "node-a"]).contains("node-a is safe to remove"));
+    assert!(cluster.follow("recovery#Replacing a disk", 0, &[("NODE", "node-a")]).contains("node-a is safe to remove"));
+    cluster.kubectl(&["uncordon", "node-a"]);
     assert!(names_in(&cluster.nodes[0].pool.join("images")).iter().all(|name| name.ends_with(".left")));
     let after = cluster.volume_of("pinned");
     assert_ne!(before["metadata"]["uid"], after["metadata"]["uid"]);

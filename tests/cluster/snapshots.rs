@@ -37,8 +37,7 @@ pub fn snapshots_and_clones_are_restored_on_the_other_node(cluster: &mut Kuberne
     cluster.exec("log", "echo logged >/data/file");
 
     // The manual's own snapshot, group snapshot and restore.
-    let manual = include_str!("../../docs/snapshots.md");
-    manual.split("```yaml\n").skip(1).for_each(|block| cluster.apply(block.split("```").next().unwrap()));
+    crate::rig::manual::blocks("snapshots", "yaml").iter().for_each(|block| cluster.apply(block));
     cluster.wait_for(&format!("{SNAPSHOTS}/data-monday"), |snapshot| snapshot["status"]["readyToUse"] == true);
     let group = "/apis/groupsnapshot.storage.k8s.io/v1/namespaces/default/volumegroupsnapshots/database-monday";
     cluster.wait_for(group, |group| group["status"]["readyToUse"] == true);

@@ -167,6 +167,48 @@ fn a_filesystem_that_has_shut_down_is_unwell_until_it_is_staged_again() {
 }
 
 #[test]
+fn the_pod_that_replaces_one_with_a_dead_filesystem_gets_a_fresh_mount() {
+    let mut rig = Rig::new();
+    for (kind, kill_at) in [("xfs", ""), ("ext4", "unmounted")] {
+        let old = rig.claim(kind).kind(kind).up();
+        let new = old.for_pod("new");
+        old.write(1).unwrap();
+        sh!("xfs_io", "-x", "-c", "shutdown", old.target);
+        refused(new.publish(), Code::FailedPrecondition, "has shut down");
+        old.unpublish().unwrap();
+        fs::write(&rig.server.failpoint, kill_at).unwrap();
+        assert_eq!(new.publish_as(true).is_ok(), kill_at.is_empty());
+        rig.server.restart();
+        new.publish_as(true).and_then(|()| old.publish()).unwrap();
+        new.assert_holds(1);
+        old.write(2).unwrap();
+        assert_eq!(health(&new), "");
+    }
+}
+
+#[test]
+fn a_filesystem_that_met_errors_and_a_device_without_direct_io_are_unwell() {
+    let rig = Rig::new();
+    let [ext4, btrfs] = ["ext4", "btrfs"].map(|kind| rig.claim(kind).kind(kind).up());
+    let device = ext4.attach().unwrap();
+    fs::write(format!("/sys/fs/ext4/{}/trigger_fs_error", device.file_name().unwrap().display()), "test").unwrap();
+    eventually("the error to be recorded", || (health(&ext4) == "FilesystemErrors").then_some(()));
+    let device = btrfs.attach().unwrap();
+    let number = bowline_csi::block::LoopNumber::from_name(device.file_name().unwrap().to_str().unwrap()).unwrap();
+    sh!("losetup", "--direct-io=off", device);
+    assert_eq!(health(&btrfs), "DirectIoLost");
+    // btrfs turns read-only when it cannot write.
+    number.sever().unwrap();
+    btrfs.write(1).unwrap_err();
+    _ = rustix::fs::syncfs(fs::File::open(&btrfs.target).unwrap());
+    eventually("btrfs to give up", || (health(&btrfs) == "FilesystemReadOnly").then_some(()));
+
+    let reader = rig.claim("reader").create().with_flags(&["ro"]);
+    reader.up();
+    assert_eq!(health(&reader), "");
+}
+
+#[test]
 fn a_recovery_that_the_disk_refused_is_finished_once_it_can_be() {
     let mut rig = Rig::on_disk("xfs", GIB, &[]);
     let volume = rig.claim("one").create();

@@ -1,8 +1,12 @@
 //! Runs this very test program on an older kernel. That is also where ext4 is grown online.
 
 /// These say little about the kernel, and would take an hour on an emulated processor. `nfs` has a guest of its own.
-const LEFT_OUT: [&str; 13] = [
+const LEFT_OUT: &[&str] = &[
     "guest::",
+    "commands::",
+    "imports::",
+    "mending::",
+    "metrics::",
     "bad_input::",
     "kills::",
     "model::",
@@ -20,5 +24,8 @@ const LEFT_OUT: [&str; 13] = [
 #[test]
 fn the_integration_tests_pass_on_linux_6_1() {
     let only = std::env::var("BOWLINE_GUEST_TESTS").unwrap_or_default();
-    crate::rig::guest::run(&format!("{} {only}", LEFT_OUT.map(|module| format!("--skip={module}")).join(" ")));
+    crate::rig::guest::run(&format!(
+        "{} {only}",
+        LEFT_OUT.iter().map(|module| format!("--skip={module} ")).collect::<String>()
+    ));
 }

@@ -245,4 +245,3 @@ fn an_offline_growth_can_be_killed_at_any_write() {
     }
     assert!(kills > 5);
 }
-

@@ -6,6 +6,7 @@ pub mod gluster;
 pub mod guest;
 pub mod kubernetes;
 pub mod link;
+pub mod manual;
 pub mod nfs;
 pub mod sandbox;
 pub mod sanity;

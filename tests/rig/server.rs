@@ -100,7 +100,18 @@ impl Server {
     pub fn command(&self, words: &[&str]) -> Result<String, String> {
         let output = bowline().args(words).env("BOWLINE_ENDPOINT", &self.socket).output().unwrap();
         let text = |bytes: Vec<u8>| String::from_utf8(bytes).unwrap();
-        if output.status.success() { Ok(text(output.stdout)) } else { Err(text([output.stdout, output.stderr].concat())) }
+        if output.status.success() {
+            Ok(text(output.stdout))
+        } else {
+            Err(text([output.stdout, output.stderr].concat()))
+        }
+    }
+
+    /// What a command prints as JSON, whether or not it succeeds.
+    #[track_caller]
+    pub fn json(&self, words: &[&str]) -> serde_json::Value {
+        let text = self.command(words).unwrap_or_else(|text| text);
+        serde_json::Deserializer::from_str(&text).into_iter().next().and_then(Result::ok).expect(&text)
     }
 
     /// All that a command draws on a terminal.

@@ -95,6 +95,11 @@ impl Claim {
         self
     }
 
+    /// As the provisioner names the claim.
+    pub fn of_claim(self, namespace: &str, name: &str) -> Self {
+        self.with("csi.storage.k8s.io/pvc/namespace", namespace).with("csi.storage.k8s.io/pvc/name", name)
+    }
+
     pub fn follows(self) -> Self {
         self.with("mobility", "follow")
     }
@@ -117,24 +122,36 @@ impl Claim {
         let made = call!(self.csi, controller.create_volume(request))?.volume.unwrap();
         assert_eq!(made.content_source, self.request.volume_content_source);
         let node = made.accessible_topology[0].segments.get("bowline.csi/node").unwrap_or(&self.user);
-        let folder = self.kubelet.join(node).join(&made.volume_id);
-        Ok(Volume {
-            node_id: node.clone(),
+        Ok(self.volume(made.volume_id, made.capacity_bytes.cast_unsigned(), node))
+    }
+
+    #[track_caller]
+    pub fn create(&self) -> Volume {
+        self.try_create().unwrap()
+    }
+
+    /// The volume of the PV that comes first in a list of manifests.
+    pub fn of_manifests(&self, list: &serde_json::Value) -> Volume {
+        let spec = &list["items"][0]["spec"];
+        let (id, size) = (spec["csi"]["volumeHandle"].as_str().unwrap(), spec["capacity"]["storage"].as_str().unwrap());
+        let kind = spec["csi"]["fsType"].as_str().unwrap_or("raw");
+        self.volume(id.into(), size.parse().unwrap(), &self.user).used_as(kind)
+    }
+
+    pub fn volume(&self, id: String, size: u64, node: &str) -> Volume {
+        let folder = self.kubelet.join(node).join(&id);
+        Volume {
+            node_id: node.into(),
             node: self.nodes.get(node).unwrap_or(&self.csi).clone(),
-            id: made.volume_id,
-            size: made.capacity_bytes.cast_unsigned(),
+            id,
+            size,
             kind: self.kind.clone(),
             mode: self.mode,
             flags: Vec::new(),
             staging: folder.join("staging"),
             target: folder.join("target"),
             controller: self.csi.clone(),
-        })
-    }
-
-    #[track_caller]
-    pub fn create(&self) -> Volume {
-        self.try_create().unwrap()
+        }
     }
 
     /// Created, attached, staged and published.

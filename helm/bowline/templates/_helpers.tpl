@@ -50,6 +50,10 @@ securityContext:
 
 {{/* Settings are variables and not flags, so that `kubectl exec` sees them too. */}}
 {{- define "bowline.commonEnv" -}}
+- {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+{{- if .Values.metrics.enabled }}
+- {name: BOWLINE_METRICS_ADDRESS, value: "$(POD_IP):{{ .Values.metrics.port }}"}
+{{- end }}
 - {name: BOWLINE_TLS_DIR, value: /tls}
 - {name: BOWLINE_ATTACH, value: {{ .Values.attach.enabled | quote }}}
 - {name: BOWLINE_LOG_FORMAT, value: {{ .Values.log.format }}}
@@ -87,8 +91,10 @@ livenessProbe:
     - --feature-gates=ReleaseLeaderElectionOnExit=true
     - --kube-api-qps={{ $sidecars.apiQps }}
     - --kube-api-burst={{ $sidecars.apiBurst }}
+    {{- if ne (index . 1) "attacher" }}
     - --timeout=2m
     - --retry-interval-max=30s
+    {{- end }}
 {{- end }}
 
 {{- define "bowline.hasSnapshots" -}}

@@ -27,7 +27,11 @@ spec:
           env:
             - {name: BOWLINE_ENDPOINT, value: "unix:///csi/csi.sock"}
             - {name: BOWLINE_MOBILITY, value: {{ .Values.mobility.enabled | quote }}}
+            - {name: BOWLINE_HEALTH_INTERVAL, value: {{ .Values.health.interval | quote }}}
+            - {name: BOWLINE_EVICT_PODS, value: {{ .Values.health.evictPods | quote }}}
             {{- include "bowline.commonEnv" . | nindent 12 }}
+          ports:
+            - {name: metrics, containerPort: {{ .Values.metrics.port }}}
           resources: {{ .Values.controller.resources | toJson }}
           {{- include "bowline.unprivileged" . | nindent 10 }}
           {{- include "bowline.probes" . | nindent 10 }}

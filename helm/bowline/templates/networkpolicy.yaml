@@ -15,4 +15,8 @@ spec:
         # Nodes pull images from each other.
         - podSelector:
             matchLabels: {{- include "bowline.selector" "node" | nindent 14 }}
+    {{- if .Values.metrics.enabled }}
+    - ports:
+        - port: {{ .Values.metrics.port }}
+    {{- end }}
 {{- end }}

@@ -2,11 +2,14 @@
 {{- range $setName, $set := set (deepCopy .Values.nodeSets) "" (dict "pools" .Values.pools) }}
 {{- $kubelet := $set.kubeletDir | default $.Values.node.kubeletDir | clean }}
 {{- $pools := dict }}
-{{- $places := dict "POOL" list "SHARED_POOL" list "NFS" list "RESERVE" list "REQUIRE_MOUNT" list }}
+{{- $places := dict "POOL" list "SHARED_POOL" list "NFS" list "RESERVE" list "REQUIRE_MOUNT" list "KEEP_DELETED" list }}
 {{- range $name, $pool := $set.pools }}
   {{- if $pool }}
     {{- $isOnRootDisk := and (not $pool.nfs) (not $pool.shared) (eq (clean ($pool.path | default "/")) "/var/lib/bowline") }}
     {{- $own := dict "RESERVE" (printf "%s=%s" $name (include "bowline.size" (dig "reserve" (ternary "20%" "256Mi" $isOnRootDisk) $pool))) }}
+    {{- with $pool.keepDeleted }}
+      {{- $_ := set $own "KEEP_DELETED" (printf "%s=%s" $name .) }}
+    {{- end }}
     {{- with $pool.nfs }}
       {{- $server := ternary (printf "[%s]" (trimAll "[]" .server)) .server (contains ":" .server) }}
       {{- $_ := set $own "SHARED_POOL" (printf "%s=/nfs/%s" $name $name) }}
@@ -65,7 +68,7 @@ spec:
           env:
             - {name: BOWLINE_ENDPOINT, value: {{ printf "unix://%s/plugins/bowline.csi/csi.sock" $kubelet | quote }}}
             - {name: BOWLINE_NODE_ID, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
-            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            {{- include "bowline.commonEnv" $ | nindent 12 }}
             - {name: BOWLINE_LISTEN, value: "$(POD_IP):{{ $.Values.node.peerPort }}"}
             {{- range $setting, $values := $places }}
             {{- with $values }}
@@ -77,9 +80,9 @@ spec:
             - {name: BOWLINE_MAX_MOVES, value: {{ $.Values.node.maxMoves | quote }}}
             - {name: BOWLINE_OVERCOMMIT, value: {{ $.Values.node.overcommit | quote }}}
             - {name: BOWLINE_TRANSFER_LIMIT, value: {{ include "bowline.size" $.Values.node.transferLimit | quote }}}
-            {{- include "bowline.commonEnv" $ | nindent 12 }}
           ports:
             - {name: peer, containerPort: {{ $.Values.node.peerPort }}}
+            - {name: metrics, containerPort: {{ $.Values.metrics.port }}}
           resources: {{ $.Values.node.resources | toJson }}
           securityContext: {privileged: true, readOnlyRootFilesystem: true}
           # The default path would make a file in the host's /dev.

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::is_object_name;
 use crate::DRIVER_NAME;
 use crate::cluster::Reach;
-use crate::pool::{Content, Record};
+use crate::pool::Record;
 
 pub(super) fn affinity(reach: &Reach) -> Value {
     let (key, value) = reach.label();
@@ -16,11 +16,7 @@ pub(super) fn affinity(reach: &Reach) -> Value {
 /// It has the old PV's name, so the two cannot exist side by side.
 pub fn persistent_volume(record: &Record, reach: &Reach, storage_class: &str, access_mode: &str) -> Value {
     let name = if is_object_name(&record.name) { record.name.clone() } else { record.id.to_string() };
-    let filesystem = match record.content {
-        Content::Filesystem(found) if record.layout.filesystem.is_some() => Some(found),
-        Content::Blank | Content::Formatting => record.layout.filesystem,
-        Content::Filesystem(_) | Content::Raw => None,
-    };
+    let filesystem = record.filesystem();
     let mut spec = json!({
         "capacity": {"storage": record.size.to_string()},
         "accessModes": [if record.read_only { "ReadOnlyMany" } else { access_mode }],
@@ -39,4 +35,13 @@ pub fn persistent_volume(record: &Record, reach: &Reach, storage_class: &str, ac
     // The annotation lets the provisioner delete it, should its policy be set to Delete.
     let metadata = json!({"name": name, "annotations": {"pv.kubernetes.io/provisioned-by": DRIVER_NAME}});
     json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": spec})
+}
+
+/// The claim that a PV from above is kept for, if there is one.
+pub fn claim_for(volume: &Value) -> Option<Value> {
+    let spec = &volume["spec"];
+    Some(json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": spec.get("claimRef")?, "spec": {
+        "volumeName": volume["metadata"]["name"], "resources": {"requests": spec["capacity"]},
+        "accessModes": spec["accessModes"], "volumeMode": spec["volumeMode"], "storageClassName": spec["storageClassName"],
+    }}))
 }

@@ -1,5 +1,6 @@
 //! What the controller reads from Kubernetes, and the notes that it keeps there.
 
+mod claims;
 mod discovery;
 pub mod manifests;
 pub(super) mod objects;
@@ -12,6 +13,7 @@ mod whereabouts;
 
 use std::time::Duration;
 
+use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{ConfigMap, Node};
 use k8s_openapi::api::storage::v1::VolumeAttachment;
 use kube::Client;
@@ -48,6 +50,12 @@ impl Kubernetes {
         Ok(self.all::<Node>().get(node).await?.and_then(|node| text(&node, "/metadata/uid")))
     }
 
+    /// Whether this pod holds a sidecar's lease, which is how the controller's replicas pick one of them.
+    pub(super) async fn leads(&self, lease: &str) -> Result<bool> {
+        let lease = self.within::<Lease>(None).get(lease).await?.unwrap_or_default();
+        Ok(nix::unistd::gethostname().is_ok_and(|own| own.to_str() == lease["spec"]["holderIdentity"].as_str()))
+    }
+
     pub(super) async fn is_out_of_service(&self, node: &str) -> Result<bool> {
         let node = self.all::<Node>().get(node).await?.unwrap_or_default();
         Ok(list(&node, "/spec/taints").iter().any(|taint| taint["key"] == "node.kubernetes.io/out-of-service"))
@@ -77,7 +85,7 @@ impl From<kube::Error> for Error {
 }
 
 /// Whether an object could have this name. Other text must not become part of a URL.
-fn is_object_name(name: &str) -> bool {
+pub fn is_object_name(name: &str) -> bool {
     let is_edge = |character: char| character.is_ascii_lowercase() || character.is_ascii_digit();
     let is_label = |label: &str| {
         label.starts_with(is_edge) && label.ends_with(is_edge) && label.chars().all(|c| is_edge(c) || c == '-')

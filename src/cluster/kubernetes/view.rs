@@ -152,8 +152,11 @@ impl Kubernetes {
     /// Read afresh.
     pub(in crate::cluster) async fn view(&self) -> Result<View> {
         let nodes = self.all::<core::Node>().list("", Node::read).await?;
-        let volumes = self.all::<core::PersistentVolume>().list("", Volume::read).await?;
-        Ok(View::new(nodes, volumes, self.all::<StorageClass>().list("", Class::read).await?))
+        Ok(View::new(nodes, self.volumes().await?, self.all::<StorageClass>().list("", Class::read).await?))
+    }
+
+    pub(in crate::cluster) async fn volumes(&self) -> Result<Vec<Volume>> {
+        self.all::<core::PersistentVolume>().list("", Volume::read).await
     }
 }
 

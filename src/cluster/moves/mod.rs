@@ -17,6 +17,7 @@ pub(super) use rooms::Rooms;
 use super::peer::ask;
 use super::{Cluster, Error, Peer, Result, proto};
 use crate::failpoint;
+use crate::metrics::METRICS;
 use crate::pool::{ImageId, Passage, PoolId};
 use crate::volume::{self, Copy};
 
@@ -73,8 +74,14 @@ impl Cluster {
         self.move_targets.lock().push(node.into());
         let _expected = Expected(self, node.into());
         self.changed.notify_one();
+        let outcome = self.carry(route, observer).await;
+        METRICS.count_move(outcome.is_ok());
+        outcome
+    }
+
+    async fn carry(&self, route: Route, observer: Observer<'_>) -> Result<()> {
         let ticket = self.transfer(&route, false, observer).await?.ok_or(Error::Garbled("no ticket"))?;
-        let Route { source, from, to, .. } = route;
+        let Route { id, source, from, to, .. } = route;
         failpoint::reached("move.filled");
         if let Some(kubernetes) = &self.kubernetes {
             kubernetes.note_whereabouts(id, &[to, from]).await?;

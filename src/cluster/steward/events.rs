@@ -2,13 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use k8s_openapi::api::core::v1::Event;
-use k8s_openapi::jiff::Timestamp;
 use parking_lot::Mutex;
-use serde_json::json;
 
 use super::Steward;
-use crate::DRIVER_NAME;
 use crate::cluster::{Cluster, Result};
 use crate::pool::ImageId;
 use crate::quantity::Bytes;
@@ -63,16 +59,8 @@ impl Steward {
 
     async fn post(&self, id: ImageId, reason: &str, message: &str) {
         tracing::info!(%id, reason, message);
-        let Some(((namespace, name), uid)) = self.volume(id).and_then(|volume| volume.claim) else { return };
-        let now = Timestamp::now().strftime("%FT%TZ").to_string();
-        let event = json!({
-            "metadata": {"generateName": "bowline-"},
-            "involvedObject": {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "namespace": namespace, "name": name, "uid": uid},
-            "type": if reason == CANNOT_MOVE { "Warning" } else { "Normal" }, "reason": reason, "message": message,
-            "source": {"component": DRIVER_NAME}, "firstTimestamp": now, "lastTimestamp": now, "count": 1,
-        });
-        if let Err(error) = self.kubernetes.within::<Event>(Some(&namespace)).create(event).await {
-            tracing::warn!(%error, "cannot post an Event");
+        if let Some(volume) = self.volume(id) {
+            self.kubernetes.tell_claim(&volume, reason == CANNOT_MOVE, reason, message).await;
         }
     }
 }

@@ -10,7 +10,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::FutureExt;
-use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::storage::v1::StorageClass;
 use parking_lot::Mutex;
@@ -133,17 +132,12 @@ impl Steward {
         }
     }
 
-    async fn is_leader(&self) -> Result<bool> {
-        let lease = self.kubernetes.within::<Lease>(None).get(LEASE).await?.unwrap_or_default();
-        Ok(nix::unistd::gethostname().is_ok_and(|own| own.to_str() == lease["spec"]["holderIdentity"].as_str()))
-    }
-
     async fn pass(
         self: &Arc<Self>,
         cluster: &Arc<Cluster>,
         stranded_since: &mut HashMap<ImageId, Instant>,
     ) -> Result<()> {
-        if !self.is_leader().await? {
+        if !self.kubernetes.leads(LEASE).await? {
             return Ok(());
         }
         let view = View::new(kept_in(&self.nodes), kept_in(&self.volumes), kept_in(&self.classes));

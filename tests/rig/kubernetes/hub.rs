@@ -36,8 +36,27 @@ impl Hub {
         fs::create_dir_all(folder).unwrap();
         let mut hub = Self { folder: folder.into(), processes: Vec::new() };
         hub.write_credentials(nodes);
-        hub.spawn(Path::new("etcd"), &["--data-dir=etcd", "--logger=zap", "--log-level=warn"]);
-        hub.spawn(
+        hub.start_control_plane();
+        hub
+    }
+
+    /// The control plane starts again, and remembers nothing.
+    pub fn lose_everything(&mut self) {
+        self.stop();
+        fs::remove_dir_all(self.folder.join("etcd")).unwrap();
+        self.start_control_plane();
+    }
+
+    fn stop(&mut self) {
+        for mut process in self.processes.drain(..).rev() {
+            process.kill().unwrap();
+            process.wait().unwrap();
+        }
+    }
+
+    fn start_control_plane(&mut self) {
+        self.spawn(Path::new("etcd"), &["--data-dir=etcd", "--logger=zap", "--log-level=warn"]);
+        self.spawn(
             &tool("kube-apiserver"),
             &[
                 "--etcd-servers=http://127.0.0.1:2379",
@@ -55,7 +74,7 @@ impl Hub {
                 "--kubelet-preferred-address-types=InternalIP",
             ],
         );
-        let is_ready = || hub.tool("kubectl").args(["get", "--raw=/readyz"]).output().unwrap().status.success();
+        let is_ready = || self.tool("kubectl").args(["get", "--raw=/readyz"]).output().unwrap().status.success();
         eventually("the API server", || is_ready().then_some(()));
         let common = [
             "--kubeconfig=admin.conf",
@@ -64,11 +83,10 @@ impl Hub {
             "--kube-api-qps=500",
             "--kube-api-burst=1000",
         ];
-        hub.spawn(&tool("kube-scheduler"), &common);
+        self.spawn(&tool("kube-scheduler"), &common);
         let own =
             ["--root-ca-file=ca.crt", "--service-account-private-key-file=server.key", "--flex-volume-plugin-dir=flex"];
-        hub.spawn(&tool("kube-controller-manager"), &[&common[..], &own].concat());
-        hub
+        self.spawn(&tool("kube-controller-manager"), &[&common[..], &own].concat());
     }
 
     fn write_credentials(&self, nodes: &[&str]) {
@@ -108,7 +126,17 @@ impl Hub {
 
     /// kubectl or helm, as the cluster's administrator.
     pub fn tool(&self, name: &str) -> Command {
-        let mut command = Command::new(tool(name));
+        self.as_administrator(Command::new(tool(name)))
+    }
+
+    /// A shell that has both on its path.
+    pub fn bash(&self) -> Command {
+        let mut bash = self.as_administrator(Command::new("/bin/bash"));
+        bash.env("PATH", format!("{}:/usr/bin:/bin", tool("kubectl").parent().unwrap().display()));
+        bash
+    }
+
+    fn as_administrator(&self, mut command: Command) -> Command {
         command.env_clear().env("KUBECONFIG", self.folder.join("admin.conf")).env("HOME", &self.folder);
         command
     }
@@ -117,9 +145,6 @@ impl Hub {
 impl Drop for Hub {
     fn drop(&mut self) {
         print_logs_on_failure(&self.folder);
-        for mut process in self.processes.drain(..).rev() {
-            process.kill().unwrap();
-            process.wait().unwrap();
-        }
+        self.stop();
     }
 }

@@ -49,8 +49,11 @@ impl Machine {
             "--cgroup",
             "--pid",
         ]);
-        let launcher =
-            launcher.args(["--kill-child", "bash", "-c", "while :; do sleep 1h & wait; done"]).stderr(Stdio::null()).spawn().unwrap();
+        let launcher = launcher
+            .args(["--kill-child", "bash", "-c", "while :; do sleep 1h & wait; done"])
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap();
         let children = format!("/proc/{0}/task/{0}/children", launcher.id());
         let is_init = |pid: &String| {
             fs::read_to_string(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line.starts_with("bash"))

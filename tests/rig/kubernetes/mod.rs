@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use self::hub::Hub;
 pub use self::node::Node;
-use super::{GIB, Sandbox, eventually, run};
+use super::{GIB, Sandbox, eventually, manual, run};
 
 /// The third name is for a node that comes back under another.
 const NAMES: [&str; 3] = ["node-a", "node-b", "node-c"];
@@ -41,10 +41,34 @@ impl Kubernetes {
         let config = kube::config::Kubeconfig::read_from(hub.folder.join("admin.conf")).unwrap();
         let client = runtime.block_on(async { kube::Client::try_from(config).unwrap() });
         let cluster = Self { nodes, hub, client, runtime, sandbox };
-        cluster.kubectl(&["create", "namespace", "bowline"]);
-        cluster.kubectl(&["label", "namespace", "bowline", "pod-security.kubernetes.io/enforce=privileged"]);
-        cluster.wait_for("/api/v1/namespaces/default/serviceaccounts/default", |_| true);
+        cluster.make_namespace();
         cluster
+    }
+
+    fn make_namespace(&self) {
+        self.kubectl(&["create", "namespace", "bowline"]);
+        self.kubectl(&["label", "namespace", "bowline", "pod-security.kubernetes.io/enforce=privileged"]);
+        self.wait_for("/api/v1/namespaces/default/serviceaccounts/default", |_| true);
+    }
+
+    /// The nodes keep their disks, and join a new, empty cluster.
+    pub fn lose_control_plane(&mut self) {
+        self.nodes.iter_mut().for_each(Node::power_off);
+        self.hub.lose_everything();
+        self.nodes.iter_mut().for_each(Node::boot);
+        self.make_namespace();
+    }
+
+    /// Runs shell commands, with the functions that the manual defines.
+    #[track_caller]
+    pub fn shell(&self, script: &str, variables: &[(&str, &str)]) -> String {
+        manual::follow(self.hub.bash(), &(manual::blocks("operating", "sh").remove(0) + script), variables)
+    }
+
+    /// Runs the Nth block of commands at a place in the manual.
+    #[track_caller]
+    pub fn follow(&self, place: &str, nth: usize, variables: &[(&str, &str)]) -> String {
+        self.shell(&manual::blocks(place, "sh")[nth], variables)
     }
 
     /// Installs or upgrades the chart with the test's images, and waits until volumes can be made.

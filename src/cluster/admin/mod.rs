@@ -1,4 +1,9 @@
-//! The controller's side of the commands that operators run.
+//! The server's side of the commands that operators run.
+
+mod check;
+mod import;
+mod mend;
+mod survey;
 
 use std::sync::Arc;
 
@@ -10,10 +15,12 @@ use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Code, Request, Response, Status};
 use tracing::Instrument;
 
+pub use self::import::NodeAdminService;
 use super::kubernetes::PoolNote;
-use super::{Cluster, Error, Located, Reach, Result};
-use crate::pool::{ImageId, Key, Kind, PoolId};
-use crate::volume::Manner;
+use super::wire::{from_json, to_json};
+use super::{Cluster, Error, Located, Reach, Result, Tls};
+use crate::pool::{ImageId, Key, Kind, PoolId, Record};
+use crate::volume::{Manner, Scope};
 
 pub mod proto {
     tonic::include_proto!("bowline.admin.v1");
@@ -24,15 +31,28 @@ type Story = BoxStream<'static, Result<proto::Step, Status>>;
 
 pub struct AdminService {
     pub cluster: Arc<Cluster>,
+    pub tls: Option<Arc<Tls>>,
+}
+
+/// A volume that has no PV yet, with all that one needs.
+#[derive(serde::Serialize, serde::Deserialize)]
+pub struct Unclaimed {
+    pub record: Record,
+    pub reach: Reach,
+}
+
+fn report(value: &impl serde::Serialize) -> Reply<proto::Report> {
+    Ok(Response::new(proto::Report { json: to_json(value) }))
 }
 
 /// Tells the operator how a command is getting on.
+#[derive(Clone)]
 pub(super) struct Steps(mpsc::UnboundedSender<Result<proto::Step, Status>>);
 
 impl Steps {
     /// Gives whether the operator is still there.
     pub fn progress(&self, subject: &str, done: u64, total: u64) -> bool {
-        self.0.send(Ok(proto::Step { subject: subject.into(), done, total, remark: String::new() })).is_ok()
+        self.0.send(Ok(proto::Step { subject: subject.into(), done, total, ..Default::default() })).is_ok()
     }
 
     pub fn remark(&self, subject: &str, remark: &str) {
@@ -50,9 +70,18 @@ fn story<F: Future<Output = Result<()>> + Send + 'static>(work: impl FnOnce(Step
 }
 
 impl Cluster {
-    /// The volume with this id or, failing that, this name, which is also its PV's.
+    /// The volume with this id, or this name, which is also its PV's, or this claim, as NAMESPACE/NAME.
     async fn resolve(&self, given: &str) -> Result<Located> {
         let given = given.trim().to_ascii_lowercase();
+        if given.contains('/') {
+            let mut volumes = self.survey(Scope::Volumes).await.images;
+            volumes.retain(|volume| volume.is_called(&given));
+            return match &volumes[..] {
+                [] => Err(Error::NoSuchVolume(given)),
+                [only] => self.get(only.id).await,
+                all => Err(Error::Ambiguous { given, ids: all.iter().map(|volume| volume.id.to_string()).collect() }),
+            };
+        }
         let key = Key::of(&given);
         if let Some(id) = ImageId::parse(Kind::Volume, &given).or_else(|| self.members.guest_with(key)) {
             return self.get(id).await;
@@ -62,6 +91,20 @@ impl Cluster {
         answers.sort_by_key(|answer| !matches!(answer, Ok(Some(_))));
         let answer = answers.into_iter().find_map(Result::transpose);
         answer.unwrap_or(Err(Error::NoSuchVolume(given)))
+    }
+
+    /// The same, for a snapshot too.
+    async fn resolve_image(&self, given: &str) -> Result<ImageId> {
+        if let Ok(id) = given.trim().to_ascii_lowercase().parse() {
+            return Ok(id);
+        }
+        match self.resolve(given).await {
+            Err(unknown @ Error::NoSuchVolume(_)) => {
+                let snapshots = self.survey(Scope::Snapshots).await.images;
+                snapshots.iter().find(|found| found.is_called(given)).map(|found| found.id).ok_or(unknown)
+            }
+            found => Ok(found?.image.id),
+        }
     }
 
     /// A node's name as it is spelt, if there is one that differs only in case.
@@ -131,5 +174,41 @@ impl proto::admin_server::Admin for AdminService {
         let proto::RetireRequest { pool, is_confirmed } = request.into_inner();
         let id = pool.trim().to_ascii_lowercase().parse().map_err(|_| Error::NoSuchPool(pool))?;
         Ok(Response::new(proto::RetireReply { is_reachable: self.cluster.retire(id, is_confirmed).await? }))
+    }
+
+    async fn survey(&self, request: Request<proto::SurveyRequest>) -> Reply<proto::Report> {
+        report(&self.cluster.survey(from_json(&request.get_ref().scope)?).await)
+    }
+
+    async fn doctor(&self, _: Request<proto::Everything>) -> Reply<proto::Report> {
+        report(&self.cluster.doctor(self.tls.as_deref()).await)
+    }
+
+    async fn check(&self, _: Request<proto::Everything>) -> Reply<proto::Report> {
+        report(&self.cluster.check().await?)
+    }
+
+    async fn remove_orphan(&self, request: Request<proto::OrphanRequest>) -> Reply<proto::Step> {
+        let proto::OrphanRequest { given, node, is_confirmed } = request.into_inner();
+        let subject = match given.trim().starts_with("/dev/") {
+            true => self.cluster.release_stray(given.trim(), node.as_deref(), is_confirmed).await?,
+            false => self.cluster.delete_orphan(self.cluster.resolve_image(&given).await?, is_confirmed).await?,
+        };
+        Ok(Response::new(proto::Step { subject, ..Default::default() }))
+    }
+
+    async fn repair(&self, request: Request<proto::Subject>) -> Reply<proto::Report> {
+        report(&self.cluster.repair(self.cluster.resolve(&request.get_ref().given).await?.image.id).await?)
+    }
+
+    async fn undelete(&self, request: Request<proto::Subject>) -> Reply<proto::Report> {
+        report(&self.cluster.undelete(&request.get_ref().given).await?)
+    }
+
+    async fn export(
+        &self,
+        request: Request<proto::Subject>,
+    ) -> Reply<BoxStream<'static, Result<proto::Piece, Status>>> {
+        Ok(Response::new(self.cluster.export(self.cluster.resolve_image(&request.get_ref().given).await?).await?))
     }
 }

@@ -1,0 +1,114 @@
+//! Finds what Kubernetes, the pools and the kernels disagree about, and removes it on an operator's word.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use super::from_json;
+use crate::cluster::peer::ask;
+use crate::cluster::proto::StrayRequest;
+use crate::cluster::{Cluster, Error, Peer, Result};
+use crate::pool::{ImageId, Kind};
+use crate::quantity::Bytes;
+use crate::volume::{self, Entry, Finding, KEPT_BEFORE_REPAIR, Level, Scope, Stray, Survey};
+
+impl Cluster {
+    pub(super) async fn check(&self) -> Result<Vec<Finding>> {
+        let (Survey { pools, images }, mut findings) = (self.survey(Scope::Volumes).await, Vec::new());
+        for (pool, ailment) in pools.iter().filter_map(|pool| Some((pool, pool.ailment.as_ref()?))) {
+            let subject = format!("{}/{}", pool.node, pool.name);
+            let unchecked = Finding::new(Level::Fault, subject, format!("cannot be checked: {}", ailment.message));
+            findings.extend(pool.space.is_none().then_some(unchecked));
+        }
+        for (node, Stray { device, image }) in self.strays().await {
+            let fix = format!("`bowline remove-orphan {device} --node {node}` releases it");
+            let message = format!("is a stray device: it maps {image}, and no attachment accounts for it; {fix}");
+            findings.push(Finding::new(Level::Fault, format!("{node}:{device}"), message));
+        }
+        let Some(kubernetes) = &self.kubernetes else { return Ok(findings) };
+
+        let volumes = kubernetes.volumes().await?;
+        let with_pv: HashSet<_> = volumes.iter().map(|volume| volume.id).collect();
+        for image in images.iter().filter(|image| !with_pv.contains(&image.id)) {
+            if !self.is_awaited(image).await? {
+                let fix = "`bowline pvs` on its node prints one, and `bowline remove-orphan` deletes the volume";
+                findings.push(Finding::new(Level::Fault, image.id, format!("{} has no PV; {fix}", describe(image))));
+            }
+        }
+        let found: HashSet<_> = images.iter().map(|image| image.id).collect();
+        for volume in volumes.iter().filter(|volume| !found.contains(&volume.id)) {
+            if self.unless_lost(volume.id, self.find(volume.id).await).await.is_ok_and(|found| found.is_none()) {
+                let message =
+                    format!("has no volume: {} is in no pool; bring its disk back, or delete the PV", volume.id);
+                findings.push(Finding::new(Level::Fault, format!("pv/{}", volume.name), message));
+            }
+        }
+        Ok(findings)
+    }
+
+    /// Whether the provisioner is about to make the volume's PV.
+    async fn is_awaited(&self, image: &Entry) -> Result<bool> {
+        let (Some(kubernetes), Some(namespace), Some(claim)) = (&self.kubernetes, &image.namespace, &image.claim)
+        else {
+            return Ok(false);
+        };
+        Ok(kubernetes.unbound_claim(namespace, claim).await?.is_some_and(|uid| image.name.ends_with(&uid)))
+    }
+
+    /// Each with its node.
+    async fn strays(&self) -> Vec<(String, Stray)> {
+        let question = |peer: Arc<Peer>| async move { ask!(peer, strays, StrayRequest::default()).await };
+        let answers = self.ask_all::<Vec<Stray>, _>(question).await.into_iter();
+        answers.flat_map(|(peer, strays)| strays.into_iter().flatten().map(move |stray| (peer.name(), stray))).collect()
+    }
+
+    /// Gives what is, or would be, done.
+    pub(super) async fn release_stray(&self, device: &str, node: Option<&str>, is_confirmed: bool) -> Result<String> {
+        let (mut strays, node) = (self.strays().await, node.map(|node| self.spelling_of(node)));
+        strays.retain(|(found, stray)| stray.device == device && node.as_ref().is_none_or(|node| node == found));
+        let (node, image) = match &strays[..] {
+            [] => return Err(volume::Error::NotStray(device.into()).into()),
+            [(node, stray)] => (node, stray.image),
+            _ => return Err(Error::NoOrphan("several nodes have such a device; name one with --node".into())),
+        };
+        if is_confirmed {
+            let peer = self.node(node).await?;
+            from_json::<Vec<Stray>>(&ask!(peer, strays, StrayRequest { release: Some(device.into()) }).await?.json)?;
+        }
+        Ok(format!("{device} on {node}, which maps {image}; the image stays"))
+    }
+
+    /// Deletes a volume with no PV, or a snapshot that Kubernetes never knew of. Gives what is, or would be, deleted.
+    pub(super) async fn delete_orphan(&self, id: ImageId, is_confirmed: bool) -> Result<String> {
+        let mut images = Vec::new();
+        for scope in
+            [Scope::Volumes, Scope::Snapshots, Scope::Deleted].into_iter().filter(|scope| scope.kind() == id.kind)
+        {
+            images.extend(self.survey(scope).await.images.into_iter().filter(|image| image.id == id));
+        }
+        let Some(image) = images.pop() else { return self.get(id).await.and(Err(volume::Error::NotFound(id).into())) };
+        let objection = match (id.kind, &self.kubernetes) {
+            (Kind::Snapshot, _) if image.kept_until.is_some() || image.name.starts_with(KEPT_BEFORE_REPAIR) => None,
+            (Kind::Snapshot, _) => Some("delete its VolumeSnapshot instead".into()),
+            (Kind::Volume, None) => Some("without Kubernetes, nothing tells whether a volume is wanted".into()),
+            (Kind::Volume, Some(_)) if self.is_awaited(&image).await? => Some("its claim is waiting for it".into()),
+            (Kind::Volume, Some(kubernetes)) => {
+                let mut names = kubernetes.volumes().await?.into_iter().map(|volume| (volume.name, volume.id));
+                let has_it = |(_, of): &(String, ImageId)| *of == id;
+                let name = names.find(has_it).or(kubernetes.replacements().await?.into_iter().find(has_it));
+                name.map(|(name, _)| format!("it has the PV {name}"))
+            }
+        };
+        match objection {
+            Some(objection) => return Err(Error::NoOrphan(objection)),
+            None if is_confirmed && id.kind == Kind::Volume => self.delete(id).await?,
+            None if is_confirmed => self.delete_image(id).await?,
+            None => {}
+        }
+        Ok(format!("{id}, {}, with all its data", describe(&image)))
+    }
+}
+
+fn describe(image: &Entry) -> String {
+    let (kind, name) = (image.id.kind, image.full_claim().unwrap_or_else(|| image.name.clone()));
+    format!("the {} {kind} of {name:?} on {}", Bytes(image.size), image.node.as_ref().unwrap_or(&image.pool))
+}

@@ -1,0 +1,208 @@
+//! Makes a volume of a directory or a raw image. It is a draft until it is whole, and its source is only read.
+
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::path::PathBuf;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use super::{Access, Error, Node, Parameters, Result, SizeRange, VolumeSpec};
+use crate::block::copy::{Buffer, CHUNK, copy_data, data_size, go_direct};
+use crate::block::extents::is_zero;
+use crate::block::mkfs::{self, Target};
+use crate::block::{Filesystem, MkfsOptions, Mount, MountOptions, btrfs, ext4, probe, tree};
+use crate::failpoint;
+use crate::os::{Context, together};
+use crate::pool::{Content, Draft, ImageId, Key, Kind, Pool, Record};
+use crate::quantity::{Bytes, GIB, MIB};
+
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
+/// How far ahead of a stream room is promised.
+const PROMISE_STEP: u64 = 64 * MIB;
+const HAS_CHANGED: &str = "it changed while it was being copied; stop whatever uses it, and try again";
+const CALLED_OFF: &str = "the command was interrupted";
+
+pub struct Import {
+    pub source: PathBuf,
+    /// For a stream, its exact length.
+    pub size: Option<u64>,
+    pub access: Access,
+    pub parameters: Parameters,
+}
+
+/// Is told the bytes that are copied and those that are to be. Gives whether to go on.
+type Observer<'a> = &'a (dyn Fn(u64, u64) -> bool + Sync);
+
+struct Job<'a> {
+    node: &'a Node,
+    pool: &'a Pool,
+    id: ImageId,
+    name: String,
+    import: Import,
+    observer: Observer<'a>,
+}
+
+impl Node {
+    pub async fn import(
+        self: &Arc<Self>,
+        import: Import,
+        observer: impl Fn(u64, u64) -> bool + Send + Sync + 'static,
+    ) -> Result<Record> {
+        self.in_slot(self.slot_named(&import.parameters.pool)?, move |node, pool| {
+            let (pool, name) = (pool?, format!("imported-{}", uuid::Uuid::new_v4()));
+            let id = ImageId { kind: Kind::Volume, pool: pool.id(), key: Key::of(&name) };
+            let _turns = (node.take_turn(id)?, pool.take_turn(id)?);
+            Job { node, pool: &pool, id, name, import, observer: &observer }.run()
+        })
+        .await
+    }
+}
+
+impl<'a> Job<'a> {
+    fn run(&self) -> Result<Record> {
+        let source = File::options().read(true).custom_flags(nix::libc::O_NOATIME).open(&self.import.source);
+        let source = source.map_err(|error| self.refusal(error))?;
+        let draft = match source.metadata().doing("inspect the source")?.file_type() {
+            kind if kind.is_dir() => self.copy_tree(&source)?,
+            kind if kind.is_file() => self.identify(self.copy_image(&source)?)?,
+            _ => self.identify(self.copy_stream(&source)?)?,
+        };
+        failpoint::reached("import.filled");
+        if !(self.observer)(draft.record.size, draft.record.size) {
+            return Err(self.refusal(CALLED_OFF));
+        }
+        Ok(draft.finish()?)
+    }
+
+    fn refusal(&self, problem: impl ToString) -> Error {
+        Error::CannotImport { path: self.import.source.clone(), problem: problem.to_string() }
+    }
+
+    fn draft(&self, size: u64, access: Access, data: u64) -> Result<Draft<'a>> {
+        let parameters = self.import.parameters.clone();
+        let (claim, follows) = (parameters.claim.clone(), parameters.follows && !self.pool.is_shared());
+        let spec = VolumeSpec::blank(self.name.clone(), SizeRange { required: size, limit: 0 }, access, parameters);
+        let (size, layout) = spec.plan()?;
+        let draft =
+            self.pool.draft(Record { claim, follows, ..Record::blank(self.id, spec.name, size, layout) }, data)?;
+        Ok(draft.extend().map(|()| draft)?)
+    }
+
+    fn copy_tree(&self, source: &File) -> Result<Draft<'a>> {
+        let count = || tree::census(source).map_err(|error| self.refusal(error));
+        let census = count()?;
+        // An ext4 has an inode for each 16 KiB.
+        let roomy = (census.bytes / 2 * 3 + census.entries * 20 * 1024).next_multiple_of(GIB);
+        let mut draft = self.draft(self.import.size.unwrap_or(roomy), self.import.access, census.bytes)?;
+        let (size, layout) = (draft.record.size, &draft.record.layout);
+        let filesystem = layout.filesystem.ok_or_else(|| self.refusal("a directory cannot be a raw block volume"))?;
+        if census.bytes > size {
+            return Err(self.refusal(format!("it holds {}, more than --size", Bytes(census.bytes))));
+        }
+        let options = MkfsOptions::parse(filesystem, &layout.mkfs_options)?;
+        self.node.devices.supply.map_briefly(&draft.image, layout.sector_size, |device| {
+            mkfs::format(filesystem, Target::Device { device, is_zeroed: true }, layout.sector_size, &options)?;
+            let mount = Mount::new(filesystem, device, &MountOptions::default())?;
+            ext4::remove_lost_and_found(&mount, true)?;
+            let (is_copying, ticks) = mpsc::channel::<()>();
+            let copy = || (tree::copy(source, &mount), drop(is_copying)).0;
+            together(copy, || self.watch(&mount, census.bytes, &ticks)).0?;
+            Ok::<_, Error>(rustix::fs::syncfs(mount.root()?).doing("write the copy out")?)
+        })?;
+        draft.record.content = Content::Filesystem(filesystem);
+        if count()? == census { Ok(draft) } else { Err(self.refusal(HAS_CHANGED)) }
+    }
+
+    /// Reports how a filesystem fills, until the sender of `ticks` is dropped.
+    fn watch(&self, mount: &Mount, total: u64, ticks: &mpsc::Receiver<()>) {
+        let free = || mount.statistics().map_or(0, |found| found.f_bfree * found.f_frsize);
+        let at_first = free();
+        while (self.observer)(total.min(at_first.saturating_sub(free())), total) {
+            if ticks.recv_timeout(PROGRESS_INTERVAL) != Err(mpsc::RecvTimeoutError::Timeout) {
+                return;
+            }
+        }
+        mount.shut_down();
+    }
+
+    fn copy_image(&self, mut source: &File) -> Result<Draft<'a>> {
+        let state = || source.metadata().map(|found| (found.len(), found.ctime(), found.ctime_nsec()));
+        let before @ (length, ..) = state().doing("inspect the source")?;
+        if length == 0 || self.import.size.is_some_and(|size| size < length) {
+            return Err(self.refusal(format!("it is {length} bytes long, which is nothing or more than --size")));
+        }
+        let data = data_size(source, length).doing("measure the source")?;
+        let draft = self.draft(self.import.size.unwrap_or(length), Access::Raw, data)?;
+        // Direct I/O cannot copy less than a block.
+        let (aligned, mut tail) = (length / 4096 * 4096, Vec::new());
+        source
+            .seek(SeekFrom::Start(aligned))
+            .and_then(|_| source.take(4096).read_to_end(&mut tail))
+            .doing("read the source")?;
+        draft.image.write_all_at(&tail, aligned).doing("write the image")?;
+        let is_whole =
+            copy_data(source, &draft.image, aligned, |done| (self.observer)(done, data)).doing("copy the source")?;
+        match (is_whole, state().doing("inspect the source")? == before) {
+            (true, true) => Ok(draft),
+            (true, false) => Err(self.refusal(HAS_CHANGED)),
+            (false, _) => Err(self.refusal(CALLED_OFF)),
+        }
+    }
+
+    /// A stream that was cut off ends like any other, so its length has to be known.
+    fn copy_stream(&self, mut source: &File) -> Result<Draft<'a>> {
+        let length = self.import.size.filter(|size| *size > 0);
+        let length = length.ok_or_else(|| self.refusal("give a stream's or device's exact length with --size"))?;
+        let (draft, mut buffer, mut data) = (self.draft(length, Access::Raw, 0)?, Buffer::default(), 0);
+        let misfit = |how| self.refusal(format!("it is {how} than --size, {length} bytes"));
+        go_direct(&draft.image);
+        for start in (0..length).step_by(usize::try_from(CHUNK).expect("a chunk fits in memory")) {
+            let part = usize::try_from(CHUNK.min(length - start)).expect("a chunk fits in memory");
+            let (read, padding) = buffer.resize(part.next_multiple_of(4096)).split_at_mut(part);
+            padding.fill(0);
+            match source.read_exact(read) {
+                Err(error) if error.kind() == std::io::ErrorKind::UnexpectedEof => return Err(misfit("shorter")),
+                read => read.doing("read the source")?,
+            }
+            if !is_zero(&buffer) {
+                if data % PROMISE_STEP == 0 {
+                    draft.promise(draft.record.size.min(data + PROMISE_STEP))?;
+                }
+                draft.image.write_all_at(&buffer, start).doing("write the image")?;
+                data += CHUNK;
+            }
+            if !(self.observer)(start, length) {
+                return Err(self.refusal(CALLED_OFF));
+            }
+        }
+        if source.read(&mut [0]).doing("read the source")? > 0 { Err(misfit("longer")) } else { Ok(draft) }
+    }
+
+    /// Records what a copied image holds, and makes sure that a pod could mount it.
+    fn identify(&self, mut draft: Draft<'a>) -> Result<Draft<'a>> {
+        let Access::Mount(named) = self.import.access else {
+            draft.record.content = Content::Raw;
+            return Ok(draft);
+        };
+        let found = probe::signature(&draft.image)?;
+        let (kind, largest_sector) =
+            found.map_or(("no filesystem".into(), 0), |found| (found.kind, found.largest_sector));
+        let filesystem =
+            kind.parse().ok().filter(|found| named.is_none_or(|named| named == *found)).ok_or_else(|| {
+                let wanted = named.map_or("xfs, ext4 or btrfs", Filesystem::name);
+                self.refusal(format!(
+                    "it holds {kind}, not {wanted}; for a raw block volume add --block, and convert a qcow2 first"
+                ))
+            })?;
+        let sector_size = self.import.parameters.sector_size.unwrap_or(if largest_sector >= 4096 { 4096 } else { 512 });
+        if filesystem == Filesystem::Btrfs {
+            btrfs::renew_id(&draft.image)?;
+        }
+        let mount = |device: &_| Mount::new(filesystem, device, &MountOptions::default()).map(drop);
+        self.node.devices.supply.map_briefly(&draft.image, sector_size, mount)?;
+        draft.record.content = Content::Filesystem(filesystem);
+        (draft.record.layout.filesystem, draft.record.layout.sector_size) = (Some(filesystem), sector_size);
+        Ok(draft)
+    }
+}

@@ -1,0 +1,85 @@
+//! Repairs a volume's filesystem on an operator's word, after keeping a copy of it.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+use super::cut::{Cut, DEFAULT_MAX_FREEZE, take_together};
+use super::{Error, Node, Result, Volume};
+use crate::block::LoopDevice;
+use crate::block::repair::{Verdict, repair};
+use crate::failpoint;
+use crate::pool::{Content, ImageId, Key, Kind, Lock, Record};
+
+/// How the names of those copies start.
+pub const KEPT_BEFORE_REPAIR: &str = "before repair of ";
+
+#[derive(Serialize, Deserialize)]
+pub struct Repair {
+    pub copy: ImageId,
+    pub verdict: Verdict,
+    pub transcript: String,
+}
+
+impl Node {
+    /// The volume may be attached, since a pod that cannot mount it keeps it so, but not mounted.
+    pub async fn repair(self: &Arc<Self>, id: ImageId) -> Result<Repair> {
+        self.change(id, |volume| volume.repair()).await
+    }
+}
+
+impl Volume<'_> {
+    fn repair(&mut self) -> Result<Repair> {
+        let (id, this_node) = (self.record.id, self.node.id());
+        let Content::Filesystem(filesystem) = self.record.content else { return Err(Error::NoFilesystem) };
+        if let Some(holder) = self.live_holders().find(|holder| holder.node != this_node || holder.read_only) {
+            return Err(Error::AttachedTo(holder.node.clone()));
+        }
+        if !self.node.devices.mounts(id)?.is_empty() {
+            return Err(Error::InUse);
+        }
+        self.outlast_departed(|_| false)?;
+        // On a full or failing disk, the tools would take what they cannot read or write for damage.
+        self.check_disk()?;
+        let device = self.record.attachment_on(this_node).is_some().then(|| self.device(false)).transpose()?;
+        if device.as_ref().map(LoopDevice::is_mounted).transpose()? == Some(true) {
+            return Err(Error::InUse);
+        }
+
+        let copy = self.keep_copy()?;
+        self.update(|record| (record.repairing, record.passage) = (true, None))?;
+        let (verdict, transcript) = match device {
+            Some(device) => repair(filesystem, &device)?,
+            None => {
+                let (image, supply) = (self.pool.image(&self.record, Lock::Exclusive)?, &self.node.devices.supply);
+                supply.map_briefly(&image, self.record.layout.sector_size, |device| repair(filesystem, device))?
+            }
+        };
+        failpoint::reached("repair.finished");
+        let image = self.pool.image(&self.record, Lock::None)?;
+        self.pool.replenish(&self.record, &image);
+        image.flush()?;
+        self.update(|record| (record.repairing, record.resizing) = (false, false))?;
+        Ok(Repair { copy, verdict, transcript })
+    }
+
+    fn keep_copy(&mut self) -> Result<ImageId> {
+        let (node, pool, now) = (self.node, self.pool, humantime::format_rfc3339_millis(SystemTime::now()));
+        let name = format!("{KEPT_BEFORE_REPAIR}{} at {now}", self.record.name);
+        let id = ImageId { kind: Kind::Snapshot, pool: pool.id(), key: Key::of(&name) };
+        let _turns = (node.take_turn(id)?, pool.take_turn(id)?);
+        let copy = Record { claim: self.record.claim.clone(), ..self.record.copy(id, name) };
+        let source = Volume { node, pool, record: self.record.clone() };
+        let mut cuts = [Cut::prepare_as_it_is(source, copy)?];
+        take_together(&mut cuts, DEFAULT_MAX_FREEZE, None)?;
+        let [cut] = cuts;
+        cut.settle()?.finish()?;
+        self.record = pool.record(self.record.id)?.ok_or(Error::NotFound(self.record.id))?;
+        Ok(id)
+    }
+
+    pub(super) fn check_not_half_repaired(&self) -> Result<()> {
+        if self.record.repairing { Err(Error::HalfRepaired(self.record.id)) } else { Ok(()) }
+    }
+}
