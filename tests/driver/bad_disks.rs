@@ -188,17 +188,16 @@ fn the_pod_that_replaces_one_with_a_dead_filesystem_gets_a_fresh_mount() {
 
 #[test]
 fn a_filesystem_that_met_errors_and_a_device_without_direct_io_are_unwell() {
-    let rig = Rig::new();
+    let rig = Rig::on_disk("ext4", 2 * GIB, &[]);
     let [ext4, btrfs] = ["ext4", "btrfs"].map(|kind| rig.claim(kind).kind(kind).up());
     let device = ext4.attach().unwrap();
     fs::write(format!("/sys/fs/ext4/{}/trigger_fs_error", device.file_name().unwrap().display()), "test").unwrap();
     eventually("the error to be recorded", || (health(&ext4) == "FilesystemErrors").then_some(()));
     let device = btrfs.attach().unwrap();
-    let number = bowline_csi::block::LoopNumber::from_name(device.file_name().unwrap().to_str().unwrap()).unwrap();
     sh!("losetup", "--direct-io=off", device);
     assert_eq!(health(&btrfs), "DirectIoLost");
     // btrfs turns read-only when it cannot write.
-    number.sever().unwrap();
+    sh!("chattr", "+i", rig.image(&btrfs));
     btrfs.write(1).unwrap_err();
     _ = rustix::fs::syncfs(fs::File::open(&btrfs.target).unwrap());
     eventually("btrfs to give up", || (health(&btrfs) == "FilesystemReadOnly").then_some(()));
