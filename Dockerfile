@@ -11,7 +11,7 @@ RUN cargo install --locked --quiet --path . --root /installed
 
 FROM ${RUNTIME_IMAGE}
 RUN apt-get update \
- && apt-get install -y --no-install-recommends xfsprogs e2fsprogs btrfs-progs \
+ && apt-get install -y --no-install-recommends xfsprogs e2fsprogs btrfs-progs cryptsetup-bin \
  && rm -rf /var/lib/apt/lists/* /var/cache/apt/archives/*.deb
 COPY --from=build /installed/bin/bowline /usr/local/bin/bowline
 ENTRYPOINT ["bowline"]

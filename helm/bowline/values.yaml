@@ -101,6 +101,8 @@ controller:
 node:
   # Kubelet's --root-dir. k0s: /var/lib/k0s/kubelet. MicroK8s: /var/snap/microk8s/common/var/lib/kubelet.
   kubeletDir: /var/lib/kubelet
+  # The cgroup that holds all pods, if it is not /sys/fs/cgroup/kubepods.slice or /sys/fs/cgroup/kubepods.
+  podCgroup: ""
   peerPort: 7443
   maxVolumes: 1024
   overcommit: 10

@@ -5,7 +5,7 @@ use std::fs::File;
 use super::copy::Buffer;
 use super::extents::is_zero;
 use super::tool::{BTRFSTUNE, path_of};
-use super::{Error, Result};
+use super::{Disk, Error, Filesystem, Mount, MountOptions, Result};
 use crate::os::Context;
 
 /// Whether the filesystem was not unmounted cleanly, and has synced writes in a log that mounting replays.
@@ -24,6 +24,15 @@ pub fn renew_id(image: &File) -> Result<()> {
         return Err(Error::UnreplayedLog);
     }
     BTRFSTUNE.run(&["-f", "-m", &path_of(image)])
+}
+
+/// The same for a copy that may have crashed. If it did, this fails while its source is mounted here.
+pub fn replay_and_renew_id(disk: &Disk) -> Result<()> {
+    if has_log(disk.file())? {
+        Mount::new(Filesystem::Btrfs, disk, &MountOptions::default())?;
+        disk.drop_cache()?;
+    }
+    renew_id(disk.file())
 }
 
 /// The id of the btrfs that holds `file`, if it is on one.

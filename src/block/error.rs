@@ -14,6 +14,13 @@ pub enum Error {
          on a kernel with the loop module (`modprobe loop`)"
     )]
     NoLoopSupport(std::io::Error),
+    #[error("this node cannot decrypt, since it cannot open /dev/mapper/control: {0}; run `modprobe dm-crypt` there")]
+    NoDeviceMapper(std::io::Error),
+    #[error(
+        "this node cannot enforce I/O limits, since none of {0:?} has an io.max; it needs cgroup v2 with the io \
+         controller, and --pod-cgroup if kubelet keeps its pods elsewhere"
+    )]
+    NoIoController(Vec<PathBuf>),
     #[error("/sys is read-only, so discard cannot be turned off; mount the host's /sys into the container")]
     ReadOnlySys,
     #[error("{0} was added but did not appear; mount the host's /dev into the container")]
@@ -35,11 +42,11 @@ pub enum Error {
     #[error(
         "cannot mount the {filesystem} on {device}: {cause}; nothing was reformatted, and it may need `bowline repair`"
     )]
-    Unmountable { filesystem: Filesystem, device: LoopNumber, cause: String },
+    Unmountable { filesystem: Filesystem, device: String, cause: String },
     #[error("cannot mount {export}: {cause}")]
     NfsRefused { export: String, cause: String },
     #[error("the ext4 on {device} needs `bowline repair`, and was left as it is: {findings}")]
-    NeedsRepair { device: LoopNumber, findings: String },
+    NeedsRepair { device: String, findings: String },
     #[error(
         "the source holds a btrfs that was copied with its log unreplayed; restore it as raw block, or copy it again"
     )]

@@ -6,7 +6,7 @@ use rustix::fs::AtFlags;
 use rustix::io::Errno;
 
 use super::tool::{E2FSCK, RESIZE2FS};
-use super::{Error, LoopDevice, Mount, Result};
+use super::{Disk, Error, Mount, Result};
 use crate::os::Context;
 
 const LOST_AND_FOUND: &str = "lost+found";
@@ -16,9 +16,9 @@ pub struct Superblock([u8; 1024]);
 
 impl Superblock {
     /// Gives `None` if the device does not start like an ext4.
-    pub fn read(device: &LoopDevice) -> Result<Option<Self>> {
+    pub fn read(device: &Disk) -> Result<Option<Self>> {
         let mut superblock = Self([0; 1024]);
-        device.file.read_exact_at(&mut superblock.0, 1024).doing(format_args!("read {}", device.number))?;
+        device.file.read_exact_at(&mut superblock.0, 1024).doing(format_args!("read {device}"))?;
         let is_plausible = superblock.field(0x38, 2) == 0xEF53 && superblock.field(0x18, 4) <= 6;
         Ok((is_plausible && superblock.field(0x20, 4) > 0).then_some(superblock))
     }
@@ -55,28 +55,28 @@ impl Superblock {
 }
 
 /// Checks the filesystem, making only the repairs that e2fsck holds safe without a person.
-pub fn check(device: &LoopDevice) -> Result<()> {
+pub fn check(device: &Disk) -> Result<()> {
     fsck(device, "-fp")
 }
 
 /// Mends what an interrupted [`grow_offline`] left. The filesystem was clean before that began.
-pub fn recover_from_growth(device: &LoopDevice) -> Result<()> {
+pub fn recover_from_growth(device: &Disk) -> Result<()> {
     fsck(device, "-fy")
 }
 
-fn fsck(device: &LoopDevice, mode: &str) -> Result<()> {
-    let output = E2FSCK.output(&[mode, "-Enodiscard", &device.number.to_string()])?;
+fn fsck(device: &Disk, mode: &str) -> Result<()> {
+    let output = E2FSCK.output(&[mode, "-Enodiscard", &device.to_string()])?;
     match output.status.code() {
         // Clean, or corrected.
         Some(0..=3) => Ok(()),
-        Some(4..=15) => Err(Error::NeedsRepair { device: device.number, findings: output.summary() }),
+        Some(4..=15) => Err(Error::NeedsRepair { device: device.to_string(), findings: output.summary() }),
         _ => Err(E2FSCK.failure(output)),
     }
 }
 
 /// Grows an unmounted filesystem that has just passed [`check`].
-pub fn grow_offline(device: &LoopDevice) -> Result<()> {
-    RESIZE2FS.run(&["-f", &device.number.to_string()])
+pub fn grow_offline(device: &Disk) -> Result<()> {
+    RESIZE2FS.run(&["-f", &device.to_string()])
 }
 
 /// e2fsck takes its absence for damage.

@@ -69,7 +69,7 @@ pub struct WriteWatch {
 impl WriteWatch {
     /// First sends what the device's cache holds to the image.
     pub fn start(device: &LoopDevice) -> Result<Self> {
-        device.file.sync_data().doing(format_args!("flush {}", device.number))?;
+        device.number.flush()?;
         Ok(Self { device: device.number, changed_bytes: changed_bytes(device.number) })
     }
 

@@ -4,13 +4,13 @@ use rustix::io::Errno;
 
 use super::ext4::Superblock;
 use super::sys::{self, XfsGrowth};
-use super::{Error, Filesystem, LoopDevice, Mount, Result};
+use super::{Disk, Error, Filesystem, Mount, Result};
 use crate::os::Context;
 
 /// XFS leaves out a last allocation group of fewer blocks than this.
 const XFS_SMALLEST_GROUP: u64 = 64;
 
-pub fn needs_growth(filesystem: Filesystem, mount: &Mount, device: &LoopDevice) -> Result<bool> {
+fn needs_growth(filesystem: Filesystem, mount: &Mount, device: &Disk) -> Result<bool> {
     let size = device.size()?;
     Ok(match filesystem {
         Filesystem::Xfs => {
@@ -23,7 +23,7 @@ pub fn needs_growth(filesystem: Filesystem, mount: &Mount, device: &LoopDevice) 
 }
 
 /// Does nothing if the filesystem already fills the device. `mount` may be a read-only bind mount.
-pub fn grow_online(filesystem: Filesystem, mount: &Mount, device: &LoopDevice) -> Result<()> {
+pub fn grow_online(filesystem: Filesystem, mount: &Mount, device: &Disk) -> Result<()> {
     if !needs_growth(filesystem, mount, device)? {
         return Ok(());
     }

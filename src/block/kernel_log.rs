@@ -4,8 +4,6 @@ use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::os::unix::fs::OpenOptionsExt;
 
-use super::LoopNumber;
-
 pub struct KernelLog(Option<File>);
 
 impl KernelLog {
@@ -15,9 +13,9 @@ impl KernelLog {
     }
 
     /// The first few warnings and errors about `device`.
-    pub fn complaints(self, device: LoopNumber) -> Vec<String> {
+    pub fn complaints(self, device: &str) -> Vec<String> {
         const WARNING: u32 = 4;
-        let name = format!("loop{})", device.0);
+        let name = format!("{device})");
         let is_complaint = |line: String| {
             let (header, text) = line.lines().next()?.split_once(';')?;
             let level = header.split(',').next()?.parse::<u32>().ok()? % 8;

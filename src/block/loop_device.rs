@@ -3,20 +3,20 @@
 use std::fmt;
 use std::fs::{self, File};
 use std::io::{self, Seek, SeekFrom};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use linux_raw_sys::loop_device::{LO_FLAGS_AUTOCLEAR, LO_FLAGS_DIRECT_IO, LO_FLAGS_READ_ONLY, loop_info64};
 use nix::errno::Errno;
 use nix::libc;
 
+use super::disk::open_exclusively;
 use super::{Error, Result, copy, sys, users};
 use crate::os::{Context, patiently};
 
 pub(super) const READ_ONLY: u32 = LO_FLAGS_READ_ONLY as u32;
 pub(super) const AUTOCLEAR: u32 = LO_FLAGS_AUTOCLEAR as u32;
 pub(super) const DIRECT_IO: u32 = LO_FLAGS_DIRECT_IO as u32;
-const LOOP_MAJOR: u32 = 7;
 const DISCARD_LIMIT: &str = "queue/discard_max_bytes";
 
 /// The N of `/dev/loopN`. Numbers are reused, so one is only ever a hint of where to look.
@@ -32,16 +32,6 @@ impl LoopNumber {
 
     pub fn from_name(name: &str) -> Option<Self> {
         name.strip_prefix("loop")?.parse().ok().map(Self)
-    }
-
-    pub(super) fn is_loop(major: u32) -> bool {
-        major == LOOP_MAJOR
-    }
-
-    /// The minor number equals N only while the loop module reserves none for partitions.
-    pub(super) fn from_device(major: u32, minor: u32) -> Option<Self> {
-        let link = fs::read_link(format!("/sys/dev/block/{major}:{minor}")).ok()?;
-        Self::from_name(link.file_name()?.to_str()?)
     }
 
     pub fn path(self) -> PathBuf {
@@ -77,25 +67,13 @@ impl LoopNumber {
         Ok(File::open(self.path()).and_then(|file| Ok(sever(file)?)).doing(format_args!("cut {self} off"))?)
     }
 
-    pub fn size(self) -> Option<u64> {
-        Some(self.attribute("size")?.parse::<u64>().ok()? * 512)
-    }
-
-    /// Gives `None` while the device is mounted, in any namespace, or built upon.
-    fn open_exclusively(self) -> io::Result<Option<File>> {
-        match File::options().read(true).custom_flags(libc::O_EXCL).open(self.path()) {
-            Err(error) if error.raw_os_error() == Some(libc::EBUSY) => Ok(None),
-            opened => opened.map(Some),
-        }
-    }
-
     /// Unbinds the device and confirms it. If anything still uses it, it stays as it was.
     pub(super) fn unbind(self) -> Result<()> {
         let in_use = || Error::DeviceInUse { device: self, users: users::describe(self) };
         let Some(name) = self.backing_name() else { return Ok(()) };
         let is_released = || self.backing_name().is_none_or(|now| now != name);
 
-        let file = match patiently(|| self.open_exclusively()) {
+        let file = match patiently(|| open_exclusively(&self.to_string())) {
             Err(_) if is_released() => return Ok(()),
             opened => opened.doing(format_args!("open {self}"))?.ok_or_else(in_use)?,
         };
@@ -197,23 +175,9 @@ impl LoopDevice {
         File::open(self.number.path()).and_then(read).is_ok()
     }
 
-    pub fn is_mounted(&self) -> Result<bool> {
-        Ok(patiently(|| self.number.open_exclusively()).doing(format_args!("open {}", self.number))?.is_none())
-    }
-
-    /// The open device, to stack another on.
-    pub fn file(&self) -> &File {
-        &self.file
-    }
-
     /// Makes the device as large as its backing file now is.
     pub fn reread_size(&self) -> Result<()> {
         Ok(sys::loop_set_capacity(&self.file).doing(format_args!("resize {}", self.number))?)
-    }
-
-    /// Forgets cached blocks, after the backing file was written behind the device's back.
-    pub fn drop_cache(&self) -> Result<()> {
-        Ok(sys::drop_cache(&self.file).doing(format_args!("flush {}", self.number))?)
     }
 
     /// Calls off an unbind that the kernel put off until the last close.

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::sync::OnceLock;
 
 use super::tool::{self, Tool};
-use super::{Filesystem, LoopDevice, MkfsOptions, Result};
+use super::{Disk, Filesystem, MkfsOptions, Result};
 
 const EXT4_FEATURES: &str = "none,has_journal,ext_attr,dir_index,filetype,extent,flex_bg,sparse_super,large_file,\
                              huge_file,dir_nlink,extra_isize,metadata_csum,64bit,meta_bg";
@@ -17,7 +17,7 @@ pub enum Target<'a> {
     /// One that reads as zeros throughout. It is quicker than a device, where zeroing means writing.
     Image(&'a File),
     Device {
-        device: &'a LoopDevice,
+        device: &'a Disk,
         is_zeroed: bool,
     },
 }
@@ -25,7 +25,7 @@ pub enum Target<'a> {
 pub fn format(filesystem: Filesystem, target: Target, sector_size: u32, options: &MkfsOptions) -> Result<()> {
     let (path, is_zeroed) = match target {
         Target::Image(image) => (tool::path_of(image), true),
-        Target::Device { device, is_zeroed } => (device.number.to_string(), is_zeroed),
+        Target::Device { device, is_zeroed } => (device.to_string(), is_zeroed),
     };
     let mut arguments = arguments(filesystem, version(filesystem)?, sector_size, is_zeroed, options);
     arguments.push(path);

@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use rustix::mount::{self as api, FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags};
 
 use super::kernel_log::{self, KernelLog};
-use super::{Error, Filesystem, LoopDevice, LoopNumber, MountOptions, Result, mount_table, sys};
+use super::{Disk, Error, Filesystem, LoopNumber, MountOptions, Result, mount_table, sys};
 use crate::os::{Context, patiently};
 
 /// A handle on a mount, attached or not. It keeps meaning that mount whatever happens to its path.
@@ -21,11 +21,11 @@ pub struct Mount(pub(super) OwnedFd);
 /// What a mount shows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Source {
-    /// The filesystem on a loop device.
+    /// The filesystem on a loop device, or on the mapping that decrypts it.
     Filesystem(LoopNumber),
-    /// A loop device's node, bound onto a file.
+    /// The node of either, bound onto a file.
     Device(LoopNumber),
-    /// The node of a loop device that is bound no more.
+    /// The node of a device that is gone, or bound no more.
     DeadDevice,
     Other,
 }
@@ -38,8 +38,8 @@ impl Source {
 
 impl Mount {
     /// Mounts the filesystem on `device`, attached nowhere yet.
-    pub fn new(filesystem: Filesystem, device: &LoopDevice, options: &MountOptions) -> Result<Self> {
-        let attempt = |count: usize| Self::create(filesystem, device.number, options, count);
+    pub fn new(filesystem: Filesystem, device: &Disk, options: &MountOptions) -> Result<Self> {
+        let attempt = |count: usize| Self::create(filesystem, device, options, count);
         let count = options.filesystem.len();
         let cause = match attempt(count)? {
             Ok(mount) => return Ok(mount),
@@ -51,13 +51,13 @@ impl Mount {
                 return Err(bad_option(key, value.as_deref(), cause));
             }
         }
-        Err(Error::Unmountable { filesystem, device: device.number, cause })
+        Err(Error::Unmountable { filesystem, device: device.to_string(), cause })
     }
 
     /// Tries the first `count` filesystem options. The inner error is the kernel's reason for refusing.
     fn create(
         filesystem: Filesystem,
-        device: LoopNumber,
+        device: &Disk,
         options: &MountOptions,
         count: usize,
     ) -> Result<Result<Self, String>> {
@@ -66,11 +66,11 @@ impl Mount {
         let log = KernelLog::from_now();
         let explain = |errno: Errno| {
             let direct = kernel_log::messages(&context).filter_map(|line| Some(line.strip_prefix("e ")?.to_owned()));
-            let lines: Vec<_> = direct.chain(log.complaints(device)).collect();
+            let lines: Vec<_> = direct.chain(log.complaints(&device.name)).collect();
             if lines.is_empty() { errno.to_string() } else { lines.join("; ") }
         };
 
-        api::fsconfig_set_string(&context, "source", device.path()).doing("name the device to mount")?;
+        api::fsconfig_set_string(&context, "source", device.to_string()).doing("name the device to mount")?;
         if options.is_read_only() {
             api::fsconfig_set_flag(&context, "ro").doing("ask for a read-only mount")?;
         }
@@ -112,16 +112,18 @@ impl Mount {
             return Ok(None);
         }
         let kind = FileType::from_raw_mode(status.stx_mode.into());
-        if kind == FileType::BlockDevice && LoopNumber::is_loop(status.stx_rdev_major) {
-            return Ok(Some(device_node(LoopNumber::from_device(status.stx_rdev_major, status.stx_rdev_minor))));
+        if kind == FileType::BlockDevice {
+            let name = device_name(status.stx_rdev_major, status.stx_rdev_minor);
+            let known = |name: String| LoopNumber::beneath(&name).map_or(Source::Other, device_node);
+            return Ok(Some(name.map_or(Source::DeadDevice, known)));
         }
-        let number = if LoopNumber::is_loop(status.stx_dev_major) {
-            LoopNumber::from_device(status.stx_dev_major, status.stx_dev_minor)
+        let number = if status.stx_dev_major != 0 {
+            device_name(status.stx_dev_major, status.stx_dev_minor).and_then(|name| LoopNumber::beneath(&name))
         } else if kind == FileType::Directory && self.is_btrfs()? {
             // btrfs reports a made-up device number.
             let id = sys::btrfs_id(&self.open_root()?)?;
             let mut devices = fs::read_dir(format!("/sys/fs/btrfs/{id}/devices"))?.flatten();
-            devices.find_map(|device| LoopNumber::from_name(device.file_name().to_str()?))
+            devices.find_map(|device| LoopNumber::beneath(device.file_name().to_str()?))
         } else {
             None
         };
@@ -142,7 +144,7 @@ impl Mount {
     }
 
     /// A bind mount of a device's node, attached nowhere yet.
-    pub fn of_device(device: &LoopDevice, read_only: bool) -> Result<Self> {
+    pub fn of_device(device: &Disk, read_only: bool) -> Result<Self> {
         let mut options = MountOptions::default();
         if read_only {
             options.force_read_only();
@@ -220,13 +222,18 @@ fn source_in_table(path: &Path) -> Result<Option<Source>> {
     let path = fs::canonicalize(path).doing(format_args!("resolve {path:?}"))?;
     let entry = mount_table::own()?.into_iter().rfind(|entry| entry.point == path);
     Ok(entry.map(|entry| match entry.loop_device() {
-        Some(number) if entry.is_device_node() => device_node(Some(number)),
+        Some(number) if entry.is_device_node() => device_node(number),
         number => number.map_or(Source::Other, Source::Filesystem),
     }))
 }
 
-fn device_node(number: Option<LoopNumber>) -> Source {
-    number.filter(|number| number.backing_name().is_some()).map_or(Source::DeadDevice, Source::Device)
+/// The kernel's name for a device. A loop device's minor number is not always its N.
+fn device_name(major: u32, minor: u32) -> Option<String> {
+    Some(fs::read_link(format!("/sys/dev/block/{major}:{minor}")).ok()?.file_name()?.to_str()?.into())
+}
+
+fn device_node(number: LoopNumber) -> Source {
+    if number.backing_name().is_some() { Source::Device(number) } else { Source::DeadDevice }
 }
 
 fn bad_option(key: &str, value: Option<&str>, problem: String) -> Error {

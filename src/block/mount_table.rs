@@ -30,7 +30,7 @@ impl Entry {
     pub fn loop_device(&self) -> Option<LoopNumber> {
         let name =
             if self.is_device_node() { self.root.to_str()? } else { self.source.to_str()?.strip_prefix("/dev")? };
-        LoopNumber::from_name(name.strip_prefix('/')?.trim_end_matches("//deleted"))
+        LoopNumber::beneath(name.strip_prefix('/')?.trim_end_matches("//deleted"))
     }
 }
 

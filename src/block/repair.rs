@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::tool::{BTRFS, E2FSCK, Tool, XFS_REPAIR};
-use super::{Filesystem, LoopDevice, Mount, MountOptions, Result, ext4};
+use super::{Disk, Filesystem, Mount, MountOptions, Result, ext4};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -14,7 +14,7 @@ pub enum Verdict {
 }
 
 /// Gives the verdict, and what the tools said.
-pub fn repair(filesystem: Filesystem, device: &LoopDevice) -> Result<(Verdict, String)> {
+pub fn repair(filesystem: Filesystem, device: &Disk) -> Result<(Verdict, String)> {
     // The tools take a log that is not replayed for damage. Only one that cannot be replayed is given up.
     let mount = || Mount::new(filesystem, device, &MountOptions::default()).ok();
     let is_ext4 = filesystem == Filesystem::Ext4;
@@ -24,7 +24,7 @@ pub fn repair(filesystem: Filesystem, device: &LoopDevice) -> Result<(Verdict, S
         Filesystem::Ext4 => (E2FSCK, &["-fy", "-Enodiscard"], &["-fy", "-Enodiscard"]),
         Filesystem::Btrfs => (BTRFS, &["check", "--readonly"], &["check", "--repair", "--force"]),
     };
-    let (path, mut transcript) = (device.number.to_string(), String::new());
+    let (path, mut transcript) = (device.to_string(), String::new());
     let mut passes = |options: &[&str]| {
         let output = tool.output(&[options, &[&path]].concat())?;
         transcript += &output.text;

@@ -55,7 +55,9 @@ pub fn run(program: &str, arguments: &[&str], output: String) -> io::Result<Exit
 
 fn start(words: &[CString], output: &str) -> io::Result<Started> {
     let path = CString::new(format!("PATH={}", std::env::var("PATH").unwrap_or_default()))?;
-    let (argv, envp) = (pointers(words.iter().map(AsRef::as_ref)), pointers([c"LC_ALL=C", &path]));
+    // In a container, cryptsetup would wait for ever to hear from the host's udev.
+    let variables = [c"LC_ALL=C", c"DM_DISABLE_UDEV=1", &path];
+    let (argv, envp) = (pointers(words.iter().map(AsRef::as_ref)), pointers(variables));
     let (input, output) = (File::open("/dev/null")?, File::options().append(true).open(output)?);
     let (parent, mut failure) = (nix::unistd::getpid(), None);
 

@@ -14,6 +14,7 @@ use crate::os::{Context, if_exists};
 /// Bounds memory: many of these at once could get the whole driver killed for using too much.
 static FORMATTERS: Semaphore = Semaphore::const_new(8);
 static CHECKERS: Semaphore = Semaphore::const_new(2);
+static DERIVERS: Semaphore = Semaphore::const_new(2);
 static COPIERS: Semaphore = Semaphore::const_new(4);
 
 #[derive(Clone, Copy)]
@@ -32,6 +33,9 @@ pub const RESIZE2FS: Tool = Tool { program: "resize2fs", package: "e2fsprogs", t
 pub const XFS_REPAIR: Tool = Tool { program: "xfs_repair", package: "xfsprogs", turns: &CHECKERS };
 pub const BTRFS: Tool = Tool { program: "btrfs", package: "btrfs-progs", turns: &CHECKERS };
 pub const BLKID: Tool = Tool { program: "blkid", package: "util-linux", turns: &FORMATTERS };
+pub const CRYPTSETUP: Tool = Tool { program: "cryptsetup", package: "cryptsetup", turns: &FORMATTERS };
+/// The same, when it is given a passphrase.
+pub const KEY_DERIVER: Tool = Tool { turns: &DERIVERS, ..CRYPTSETUP };
 pub const CP: Tool = Tool { program: "cp", package: "coreutils", turns: &COPIERS };
 
 /// A checker can print a line for every file.

@@ -10,7 +10,8 @@ const MOST_NAMED: usize = 6;
 
 pub fn describe(device: LoopNumber) -> String {
     let mut users = BTreeSet::new();
-    for holder in children(&device.sysfs("holders")) {
+    let own = device.mapping();
+    for holder in children(&device.sysfs("holders")).filter(|holder| holder.file_name().to_str() != own.as_deref()) {
         let name = fs::read_to_string(holder.path().join("dm/name")).unwrap_or_default();
         users.insert(format!("the device {} {}", holder.file_name().display(), name).trim_end().to_owned());
     }
@@ -53,5 +54,6 @@ fn children(directory: &Path) -> impl Iterator<Item = fs::DirEntry> + use<> {
 
 /// Judges by the path alone: a `stat` of other programs' files could hang on their dead mounts.
 fn is_node_of(path: &Path, device: LoopNumber) -> bool {
-    path.file_name() == device.path().file_name()
+    let is_device = |name: &str| path.starts_with("/dev") && LoopNumber::beneath(name) == Some(device);
+    path.file_name().and_then(|name| name.to_str()).is_some_and(is_device)
 }

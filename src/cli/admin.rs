@@ -9,7 +9,7 @@ use super::output::{inert, print};
 use super::{EndpointFlag, Outcome};
 use crate::block::repair::Verdict;
 use crate::cluster::admin::proto::admin_client::AdminClient;
-use crate::cluster::admin::proto::{ForceDetachRequest, OrphanRequest, Report, RetireRequest, Subject};
+use crate::cluster::admin::proto::{ForceDetachRequest, OrphanRequest, RepairRequest, Report, RetireRequest};
 use crate::csi::proto::ProbeRequest;
 use crate::csi::proto::identity_client::IdentityClient;
 use crate::volume::Repair;
@@ -139,13 +139,21 @@ pub struct RepairFlags {
     /// The volume's id, its PV's name, or its claim as NAMESPACE/NAME
     volume: String,
 
+    /// For an encrypted volume, read its passphrase from standard input
+    #[arg(long)]
+    passphrase_stdin: bool,
+
     #[command(flatten)]
     endpoint: EndpointFlag,
 }
 
-pub async fn repair(RepairFlags { volume, endpoint }: RepairFlags) -> Outcome {
-    let Repair { copy, verdict, transcript } =
-        endpoint.report(endpoint.admin()?.repair(Subject { given: volume }).await)?;
+pub async fn repair(RepairFlags { volume, passphrase_stdin, endpoint }: RepairFlags) -> Outcome {
+    let passphrase = passphrase_stdin.then(|| std::io::read_to_string(std::io::stdin())).transpose()?;
+    let request = RepairRequest {
+        given: volume,
+        secrets: passphrase.map(|text| ("passphrase".into(), text)).into_iter().collect(),
+    };
+    let Repair { copy, verdict, transcript } = endpoint.report(endpoint.admin()?.repair(request).await)?;
     transcript.lines().try_for_each(|line| print(&inert(&line.replace('\t', "    "))))?;
     print(&format!("\nThe volume as it was before is kept as {copy}; `bowline remove-orphan` deletes that."))?;
     match verdict {

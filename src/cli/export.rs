@@ -16,7 +16,7 @@ use crate::block::copy::{Buffer, chunks, go_direct};
 use crate::block::extents::{data_ranges, is_zero};
 use crate::cluster::admin::proto::{Piece, Subject};
 use crate::os::Context;
-use crate::pool::{Reader, Record};
+use crate::pool::{self, Reader, Record};
 use crate::volume::Scope;
 
 #[derive(Args)]
@@ -93,8 +93,9 @@ pub async fn run(ExportFlags { image, target, folder, endpoint }: ExportFlags) -
     target.finish(record.size).doing("write the image")?;
     drop(bar);
     let (size, sector_size) = (record.size, record.layout.sector_size);
-    let kind = if record.filesystem().is_some() { "" } else { " --block" };
-    eprintln!("exported {}; `bowline import` takes it with --size {size}{kind} -p sectorSize={sector_size}", record.id);
+    let kind = record.filesystem().map_or("--block".into(), |filesystem| format!("--filesystem {filesystem}"));
+    let layout = if record.header.is_some() { "encrypted=true".into() } else { format!("sectorSize={sector_size}") };
+    eprintln!("exported {}; `bowline import` takes it with --size {size} {kind} -p {layout}", record.id);
     Ok(())
 }
 
@@ -118,7 +119,7 @@ async fn from_server(endpoint: &EndpointFlag, given: String, bar: &ProgressBar, 
 
 fn from_folder(folder: &Path, given: &str, bar: &ProgressBar, write: Sink) -> Outcome<Record> {
     let mut meant = Vec::new();
-    for scope in [Scope::Volumes, Scope::Snapshots, Scope::Deleted] {
+    for scope in [Scope::Volumes, Scope::Deleted, Scope::Snapshots] {
         if meant.is_empty() {
             meant.extend(
                 read_folder(folder, scope)?.iter().filter(|image| image.is_called(given)).map(|image| image.id),
@@ -128,7 +129,8 @@ fn from_folder(folder: &Path, given: &str, bar: &ProgressBar, write: Sink) -> Ou
     let [id] = meant[..] else {
         return Err(format!("{} images there are called {given:?}; name one by its id", meant.len()).into());
     };
-    let (record, image) = Reader::open(folder)?.image(id)?;
+    let reader = Reader::open(folder)?;
+    let (at_first, (record, image)) = (reader.generation(id)?, reader.image(id)?);
     bar.set_length(record.size);
     go_direct(&image);
     let mut buffer = Buffer::default();
@@ -138,5 +140,5 @@ fn from_folder(folder: &Path, given: &str, bar: &ProgressBar, write: Sink) -> Ou
             write(chunk.start, &buffer)?;
         }
     }
-    Ok(record)
+    if reader.generation(id)? == at_first { Ok(record) } else { Err(pool::Error::Locked(id).into()) }
 }

@@ -7,11 +7,10 @@ use std::path::PathBuf;
 use clap::Args;
 use tonic::Code;
 
-use super::pvs::ManifestFlags;
+use super::pvs::{ManifestFlags, object_name};
 use super::{EndpointFlag, Outcome, moves};
 use crate::cluster::admin::proto::ImportRequest;
 use crate::cluster::admin::proto::node_admin_client::NodeAdminClient;
-use crate::cluster::is_object_name;
 use crate::pool::Claim;
 use crate::quantity::Bytes;
 
@@ -21,7 +20,7 @@ pub struct ImportFlags {
     source: PathBuf,
 
     /// The claim that the volume is for
-    #[arg(long, value_name = "[NAMESPACE/]NAME", value_parser = claim)]
+    #[arg(long, value_name = "[NAMESPACE/]NAME", value_parser = object_name)]
     claim: Claim,
 
     /// The volume's size; for standard input or a device, its exact length [default: enough]
@@ -32,7 +31,7 @@ pub struct ImportFlags {
     #[arg(long)]
     block: bool,
 
-    /// For a directory: xfs, ext4 or btrfs
+    /// xfs, ext4 or btrfs: what to make for a directory, or what an image has to hold
     #[arg(long, conflicts_with = "block")]
     filesystem: Option<String>,
 
@@ -45,15 +44,6 @@ pub struct ImportFlags {
 
     #[command(flatten)]
     endpoint: EndpointFlag,
-}
-
-fn claim(text: &str) -> Result<Claim, &'static str> {
-    let text = text.trim().to_ascii_lowercase();
-    let (namespace, name) = text.split_once('/').unwrap_or(("default", &text));
-    let is_valid = is_object_name(namespace) && is_object_name(name);
-    is_valid
-        .then(|| Claim { namespace: namespace.into(), name: name.into() })
-        .ok_or("use letters, digits, dashes and dots")
 }
 
 fn parameter(text: &str) -> Result<(String, String), &'static str> {

@@ -9,7 +9,7 @@ use super::{EndpointFlag, Outcome};
 use crate::cluster::admin::proto::{Everything, SurveyRequest};
 use crate::pool::Reader;
 use crate::quantity::Bytes;
-use crate::volume::{Entry, Finding, Level, PoolEntry, Scope, Survey};
+use crate::volume::{Entry, Finding, Level, Scope, Survey};
 
 #[derive(Args)]
 pub struct QueryFlags {
@@ -52,18 +52,18 @@ fn size(bytes: u64) -> String {
 
 /// Prints what can be had, and then fails if a pool is missing from it.
 pub async fn images(ListFlags { folder, query }: ListFlags, scope: Scope) -> Outcome {
-    let Survey { pools, mut images } = match folder {
-        Some(folder) => Survey { pools: Vec::new(), images: read_folder(&folder, scope)? },
+    let mut survey = match folder {
+        Some(folder) => Survey { images: read_folder(&folder, scope)?, ..Survey::default() },
         None => survey(&query.endpoint, scope).await?,
     };
-    images.sort_by_cached_key(|image| (image.full_claim(), image.taken_at.clone(), image.name.clone()));
+    survey.images.sort_by_cached_key(|image| (image.full_claim(), image.taken_at.clone(), image.name.clone()));
     let last = match scope {
         Scope::Snapshots => "TAKEN",
         Scope::Deleted => "KEPT UNTIL",
         _ => "STATE",
     };
     query.output.print(
-        &images,
+        &survey.images,
         ["NAMESPACE", "CLAIM", "NAME", "NODE", "POOL", "SIZE", "USED", last, "ID"],
         |image| {
             let [namespace, claim, node] =
@@ -75,11 +75,9 @@ pub async fn images(ListFlags { folder, query }: ListFlags, scope: Scope) -> Out
             [namespace, claim, image.name.clone(), node, image.pool.clone(), total, used, state, image.id.to_string()]
         },
     )?;
-    let is_covered =
-        |pool: &PoolEntry| pools.iter().any(|other| other.space.is_some() && other.id.is_some() && other.id == pool.id);
-    let missing = pools.iter().filter(|pool| !is_covered(pool)).filter_map(|pool| {
-        Some(format!("pool {:?} on node {:?} is left out: {}", pool.name, pool.node, pool.ailment.as_ref()?.message))
-    });
+    let missing = survey
+        .gaps()
+        .map(|(pool, why)| format!("pool {:?} on node {:?} is left out: {}", pool.name, pool.node, why.message));
     missing.reduce(|one, other| format!("{one}\n{other}")).map_or(Ok(()), |missing| Err(missing.into()))
 }
 

@@ -128,7 +128,7 @@ fn encode<M: EncodeMetric>(
 
 impl Collector for Present {
     fn encode(&self, mut encoder: DescriptorEncoder) -> std::fmt::Result {
-        let (Survey { pools, images }, out) = (&self.survey, &mut encoder);
+        let (Survey { pools, images, .. }, out) = (&self.survey, &mut encoder);
         for (name, help, read) in POOL_GAUGES {
             let samples = pools.iter().filter_map(|pool| Some((of_pool(pool), ConstGauge::new(read(pool)?))));
             encode(out, (name, help, MetricType::Gauge), samples)?;

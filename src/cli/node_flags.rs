@@ -6,6 +6,7 @@ use std::time::Duration;
 use clap::Args;
 
 use super::{Outcome, ServerFlags};
+use crate::block::PodCgroup;
 use crate::block::nfs::Export;
 use crate::choice::choose;
 use crate::cluster::LONGEST_SHARED_NAME;
@@ -67,6 +68,11 @@ pub struct NodeFlags {
     #[arg(long, env = "BOWLINE_MAX_MOVES", default_value = "2", value_name = "COUNT")]
     #[arg(value_parser = clap::value_parser!(u8).range(1..=32))]
     max_moves: u8,
+
+    /// The cgroup that holds all pods, for I/O limits; of several, the first that exists
+    #[arg(long, env = "BOWLINE_POD_CGROUP", value_name = "DIR", value_delimiter = ',')]
+    #[arg(default_value = "/sys/fs/cgroup/kubepods.slice,/sys/fs/cgroup/kubepods")]
+    pod_cgroup: Vec<PathBuf>,
 }
 
 /// What one use of a flag gives, by pool name.
@@ -88,6 +94,7 @@ impl NodeFlags {
             attach_on_stage,
             transfer_limit,
             max_moves: self.max_moves.into(),
+            pods: PodCgroup(self.pod_cgroup.clone()),
             scratch: server.endpoint.socket_path()?.with_file_name(""),
         })
     }

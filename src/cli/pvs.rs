@@ -7,8 +7,8 @@ use super::output::print;
 use super::{EndpointFlag, NodeFlags, Outcome};
 use crate::cluster::admin::Unclaimed;
 use crate::cluster::admin::proto::Subject;
-use crate::cluster::{Reach, manifests};
-use crate::pool::{Kind, Reader};
+use crate::cluster::{Reach, is_object_name, manifests};
+use crate::pool::{Claim, Kind, Reader};
 
 #[derive(Args)]
 pub struct ManifestFlags {
@@ -19,6 +19,19 @@ pub struct ManifestFlags {
     /// The access mode that the claims ask for; with another they would not bind, and get empty volumes
     #[arg(long, default_value = "ReadWriteOnce", value_parser = access_mode)]
     access_mode: &'static str,
+
+    /// The Secret with the passphrase of encrypted volumes
+    #[arg(long, value_name = "[NAMESPACE/]NAME", default_value = "bowline/bowline-passphrase", value_parser = object_name)]
+    secret: Claim,
+}
+
+pub fn object_name(text: &str) -> Result<Claim, &'static str> {
+    let text = text.trim().to_ascii_lowercase();
+    let (namespace, name) = text.split_once('/').unwrap_or(("default", &text));
+    let is_valid = is_object_name(namespace) && is_object_name(name);
+    is_valid
+        .then(|| Claim { namespace: namespace.into(), name: name.into() })
+        .ok_or("use letters, digits, dashes and dots")
 }
 
 fn access_mode(text: &str) -> Result<&'static str, crate::choice::UnknownChoice> {
@@ -30,7 +43,10 @@ impl ManifestFlags {
     pub fn print(&self, volumes: &[Unclaimed], with_claims: bool) -> Outcome {
         let mut items = Vec::new();
         for Unclaimed { record, reach } in volumes {
-            let volume = manifests::persistent_volume(record, reach, self.storage_class.trim(), self.access_mode);
+            let mut volume = manifests::persistent_volume(record, reach, self.storage_class.trim(), self.access_mode);
+            if record.header.is_some() {
+                volume["spec"]["csi"]["nodeStageSecretRef"] = json!(self.secret);
+            }
             let claim = manifests::claim_for(&volume).filter(|_| with_claims);
             items.extend([volume].into_iter().chain(claim));
         }
@@ -65,6 +81,10 @@ pub fn run(flags: &PvsFlags) -> Outcome {
             let is_meant = |given: &String| [record.id.to_string(), record.name.clone()].contains(&given.trim().into());
             if !record.is_unlisted() && (flags.volumes.is_empty() || flags.volumes.iter().any(is_meant)) {
                 missing.retain(|given| !is_meant(given));
+                if !record.is_present() {
+                    problems.push(format!("{} is moving to another node; a controller finishes that", record.id));
+                    continue;
+                }
                 let shared_pool = settings.sharing.as_ref().map(|_| settings.name.as_str());
                 volumes.push(Unclaimed { reach: Reach::of(&record, &node, shared_pool), record });
             }

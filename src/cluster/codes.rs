@@ -59,9 +59,14 @@ fn of_volume(error: &volume::Error) -> Code {
         TurnedReadOnly | FoundDamage | Buffered(_) | HalfRepaired(_) | NoFilesystem | InUse | NotStray(_) => {
             Code::FailedPrecondition
         }
-        CannotImport { .. } | Unknown(_) | BadParameter { .. } | UnfitSource(_) | UnrelatedSnapshots | NotShared => {
-            Code::InvalidArgument
-        }
+        NoPassphrase
+        | WrongPassphrase
+        | CannotImport { .. }
+        | Unknown(_)
+        | BadParameter { .. }
+        | UnfitSource(_)
+        | UnrelatedSnapshots
+        | NotShared => Code::InvalidArgument,
         OverLimit { .. } | NotExpanded { .. } | SmallerThanSource(_) | PastTheEnd { .. } => Code::OutOfRange,
         NotFound(_) | NotMountedAt(_) => Code::NotFound,
         Busy(_) | MoveCalledOff => Code::Aborted,
@@ -118,6 +123,8 @@ fn of_block(error: &block::Error) -> Code {
         NfsRefused { .. } => Code::Unavailable,
         ToolFailed { .. } | Unmountable { .. } => Code::Internal,
         NoLoopSupport(_)
+        | NoDeviceMapper(_)
+        | NoIoController(_)
         | StaticDev(_)
         | ReadOnlySys
         | DeviceInUse { .. }

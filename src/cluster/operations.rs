@@ -8,7 +8,7 @@ use tonic::Code;
 use super::peer::ask;
 use super::{Cluster, Error, Located, Peer, Result, proto};
 use crate::pool::{ImageId, PoolId};
-use crate::volume::{Ailment, Manner, Needs, SizeRange};
+use crate::volume::{Ailment, LimitChanges, Manner, Needs, SizeRange};
 
 impl Cluster {
     pub async fn get(&self, id: ImageId) -> Result<Located> {
@@ -83,6 +83,21 @@ impl Cluster {
             ask!(peer, expand, proto::ExpandRequest { id: id.to_string(), size: Some(size.into()) }).await
         };
         Ok(self.at_home(id, expand).await?.bytes)
+    }
+
+    /// Each node that holds the volume is told, since each has a device of its own.
+    pub async fn modify(&self, id: ImageId, changes: LimitChanges) -> Result<()> {
+        let request = &proto::ModifyRequest { id: id.to_string(), parameters: changes.merged_into(&HashMap::new()) };
+        let modify = |any: Arc<Peer>| async move {
+            ask!(any, modify, request.clone()).await?;
+            let holders = ask!(any, get, proto::ImageRequest { id: id.to_string() }).await?.holders;
+            for node in holders.iter().filter(|node| any.shares(id.pool) && **node != any.name()) {
+                let holder = self.node(node).await?;
+                ask!(holder, modify, request.clone()).await?;
+            }
+            Ok(())
+        };
+        self.at_home(id, |peer| async move { modify(self.nearest(peer, id).await?).await }).await
     }
 
     /// A volume whose pool cannot be reached is unwell, which is an answer and not an error.

@@ -64,6 +64,7 @@ impl Cluster {
 
     async fn place(&self, spec: &VolumeSpec, locality: &Locality) -> Result<Located> {
         let planned = if spec.source.is_some() { spec.size.required } else { spec.plan()?.0 };
+        let planned = planned + spec.parameters.header_size();
         let earlier = self.earlier_pool(spec, locality).await?;
         let proposal = match (&earlier, spec.source) {
             (Some(earlier), _) => earlier.pool,
@@ -234,7 +235,7 @@ impl Cluster {
         let mut rooms: std::collections::BTreeMap<_, _> = offers.iter().flatten().flatten().copied().collect();
         rooms.retain(|pool, _| !only_shared || candidates.iter().any(|peer| peer.shares(*pool)));
         for room in rooms.values() {
-            let free = room.of(parameters.provisioning);
+            let free = room.of(parameters.provisioning).saturating_sub(parameters.header_size());
             capacity.available = capacity.available.saturating_add(free);
             capacity.largest_volume = capacity.largest_volume.max(free.min(room.largest));
         }

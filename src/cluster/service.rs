@@ -12,7 +12,10 @@ use super::streams::{self, Outgoing, outgoing};
 use super::wire::{self, parse, parse_optional};
 use super::{Error, Result, Role, Tls};
 use crate::pool::{self, Arrival, Key, Kind, Record};
-use crate::volume::{self, Attachment, Chunk, Groundwork, Needs, Node, Offer, Origin, Parameters, Remote, VolumeSpec};
+use crate::volume::{
+    self, Attachment, Chunk, Groundwork, LimitChanges, Needs, Node, Offer, Origin, Parameters, Remote, Secrets,
+    VolumeSpec,
+};
 
 /// Marks an error as the node's own word. Any other failure leaves the outcome unknown.
 pub const ANSWERED: &str = "bowline-answered";
@@ -198,6 +201,14 @@ impl peer_server::Peer for PeerService {
         .await
     }
 
+    async fn modify(&self, request: Request<proto::ModifyRequest>) -> Reply<proto::Nothing> {
+        self.answer(request, async |request| {
+            self.node.modify(parse(&request.id)?, LimitChanges::parse(&request.parameters)?).await?;
+            Ok(proto::Nothing {})
+        })
+        .await
+    }
+
     async fn snapshot(&self, request: Request<proto::SnapshotRequest>) -> Reply<proto::Image> {
         self.answer(request, async |request| {
             let (mut specs, max_freeze) = request.unpack()?;
@@ -343,8 +354,11 @@ impl peer_server::Peer for PeerService {
         self.answer(request, async |request| Ok(Document::of(&self.node.strays(request.release).await?))).await
     }
 
-    async fn repair(&self, request: Request<proto::ImageRequest>) -> Reply<Document> {
-        self.answer(request, async |request| Ok(Document::of(&self.node.repair(parse(&request.id)?).await?))).await
+    async fn repair(&self, request: Request<proto::RepairRequest>) -> Reply<Document> {
+        self.answer(request, async |proto::RepairRequest { id, secrets }| {
+            Ok(Document::of(&self.node.repair(parse(&id)?, Secrets::read(&secrets)).await?))
+        })
+        .await
     }
 
     async fn undelete(&self, request: Request<proto::ImageRequest>) -> Reply<Document> {

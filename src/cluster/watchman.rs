@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::kubernetes::view::Volume;
 use super::{Cluster, Kubernetes, Result};
 use crate::pool::ImageId;
-use crate::volume::{Ailment, Scope, Survey};
+use crate::volume::{Ailment, Scope};
 
 /// The resizer runs in every controller's pod, so its election serves this too.
 const LEASE: &str = "external-resizer-bowline-csi";
@@ -39,10 +39,9 @@ impl Cluster {
         if !kubernetes.leads(LEASE).await? {
             return Ok(());
         }
-        let Survey { pools, images } = self.survey(Scope::Ailing).await;
-        let mut silent: HashMap<_, _> =
-            pools.iter().filter_map(|pool| Some((pool.id?, pool.ailment.as_ref()?))).collect();
-        pools.iter().filter_map(|pool| pool.space.and(pool.id)).for_each(|id| _ = silent.remove(&id));
+        let survey = self.survey(Scope::Ailing).await;
+        let silent: HashMap<_, _> = survey.gaps().filter_map(|(pool, why)| Some((pool.id?, why))).collect();
+        let images = &survey.images;
         if images.is_empty() && silent.is_empty() && told.is_empty() {
             return Ok(());
         }
@@ -52,8 +51,12 @@ impl Cluster {
         for volume in volumes {
             let ailment = ailing.get(&volume.id).or_else(|| silent.get(&self.members.pool_of(volume.id)));
             let Some(ailment) = ailment else {
-                if told.contains_key(&volume.id) {
-                    kubernetes.tell_claim(&volume, false, "VolumeHealthy", "the volume is well again").await;
+                // It is not reported if its pool has been given up, either.
+                match told.remove(&volume.id) {
+                    Some(_) if self.health(volume.id).await.is_ok_and(|ailments| ailments.is_empty()) => {
+                        kubernetes.tell_claim(&volume, false, "VolumeHealthy", "the volume is well again").await;
+                    }
+                    last => now_told.extend(last.map(|last| (volume.id, last))),
                 }
                 continue;
             };

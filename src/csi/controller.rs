@@ -8,7 +8,7 @@ use super::render::{self, signed};
 use super::{Reply, parse, reply};
 use crate::cluster::Cluster;
 use crate::pool::{ImageId, Kind};
-use crate::volume::{Attachment, Manner, Mode, Needs, SizeRange, SnapshotSpec, VolumeSpec};
+use crate::volume::{Attachment, Manner, Mode, Needs, Parameters, SizeRange, SnapshotSpec, VolumeSpec};
 
 /// The key of the device's path in the publish context. It is for people: the node never trusts it.
 const DEVICE_PATH: &str = "devicePath";
@@ -37,6 +37,7 @@ impl Controller for ControllerService {
             Rpc::GetSnapshot,
             Rpc::ListSnapshots,
             Rpc::CloneVolume,
+            Rpc::ModifyVolume,
         ];
         if self.attaches {
             rpcs.extend([Rpc::PublishUnpublishVolume, Rpc::PublishReadonly, Rpc::ListVolumesPublishedNodes]);
@@ -53,14 +54,15 @@ impl Controller for ControllerService {
         let capabilities = parse::capabilities(&request.volume_capabilities)?;
         let only_reads =
             capabilities.iter().all(|capability| capability.mode().is_ok_and(|mode| mode == Mode::Readers));
-        parse::no_mutable_parameters(&request.mutable_parameters)?;
+        let parameters = parse::bounded("parameters", &request.parameters)?;
+        let parameters = parse::mutable_parameters(&request.mutable_parameters)?.merged_into(parameters);
         let locality = parse::locality(request.accessibility_requirements.as_ref())?;
         let spec = VolumeSpec {
             name,
             access: parse::common_access(&capabilities)?,
             needs_shared_pool: parse::needs_shared_pool(&capabilities, source.is_some()),
             size: parse::size_range(request.capacity_range)?,
-            parameters: parse::parameters(&request.parameters)?,
+            parameters: Parameters::parse(&parameters)?,
             is_read_only: only_reads && source.is_some(),
             source: source.map(|source| source.existing()).transpose()?,
         };
@@ -114,6 +116,17 @@ impl Controller for ControllerService {
         reply(proto::ControllerExpandVolumeResponse { capacity_bytes: signed(size), node_expansion_required: true })
     }
 
+    async fn controller_modify_volume(
+        &self,
+        request: Request<proto::ControllerModifyVolumeRequest>,
+    ) -> Reply<proto::ControllerModifyVolumeResponse> {
+        let request = request.get_ref();
+        let id = parse::volume_id(&request.volume_id)?;
+        let changes = parse::mutable_parameters(&request.mutable_parameters)?;
+        self.cluster.modify(id.existing()?, changes).await?;
+        reply(proto::ControllerModifyVolumeResponse {})
+    }
+
     async fn validate_volume_capabilities(
         &self,
         request: Request<proto::ValidateVolumeCapabilitiesRequest>,
@@ -122,7 +135,7 @@ impl Controller for ControllerService {
         let id = parse::volume_id(&request.volume_id)?;
         let capabilities = parse::capabilities(&request.volume_capabilities)?;
         let parameters = parse::parameters(&request.parameters)?;
-        parse::no_mutable_parameters(&request.mutable_parameters)?;
+        parse::mutable_parameters(&request.mutable_parameters)?;
 
         let accesses: Result<Vec<_>, Status> = capabilities.iter().map(parse::GivenCapability::access).collect();
         let shared_pool = parse::needs_shared_pool(&capabilities, true);

@@ -8,7 +8,7 @@ use super::proto::{self, node_server};
 use super::render::{self, signed};
 use super::{Reply, parse, reply};
 use crate::cluster::Reach;
-use crate::volume::{Node, Usage};
+use crate::volume::{Node, Secrets, Usage};
 
 pub struct NodeService {
     pub node: Arc<Node>,
@@ -52,7 +52,7 @@ impl node_server::Node for NodeService {
         let id = parse::volume_id(&request.volume_id)?;
         let staging = parse::path("staging_target_path", &request.staging_target_path)?;
         let capability = parse::capability(request.volume_capability.as_ref())?.on_node()?;
-        self.node.stage(id.existing()?, staging, capability).await?;
+        self.node.stage(id.existing()?, staging, capability, Secrets::read(&request.secrets)).await?;
         reply(proto::NodeStageVolumeResponse {})
     }
 

@@ -13,7 +13,7 @@ use super::proto::{CapacityRange, Topology, TopologyRequirement, VolumeCapabilit
 use crate::block::MountOptions;
 use crate::cluster::{Cursor, Locality, TOPOLOGY_KEY, is_shared_key};
 use crate::pool::{GroupId, ImageId, Kind};
-use crate::volume::{self, Access, Capability, Mode, Parameters, SizeRange};
+use crate::volume::{self, Access, Capability, LimitChanges, Mode, Parameters, SizeRange};
 
 /// The specification's limits, in bytes.
 const LONGEST_STRING: usize = 128;
@@ -139,14 +139,10 @@ pub fn parameters(given: &HashMap<String, String>) -> Result<Parameters, Status>
     Ok(Parameters::parse(bounded("parameters", given)?)?)
 }
 
-pub fn no_mutable_parameters(given: &HashMap<String, String>) -> Result<(), Status> {
-    match bounded("mutable_parameters", given)?.keys().next() {
-        Some(key) => Err(invalid(format!("mutable_parameters: {key:?} is unknown; this version has none"))),
-        None => Ok(()),
-    }
+pub fn mutable_parameters(given: &HashMap<String, String>) -> Result<LimitChanges, Status> {
+    Ok(LimitChanges::parse(bounded("mutable_parameters", given)?)?)
 }
 
-/// A well-formed capability, which may still ask for what no volume can do.
 pub struct GivenCapability<'a> {
     access_type: &'a AccessType,
     mode: AccessMode,

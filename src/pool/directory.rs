@@ -214,20 +214,28 @@ impl Directory {
     }
 
     /// Overwrites the spare in place, which works on a full disk.
-    pub fn prepare_record(&self, id: ImageId, text: &[u8]) -> Result<()> {
+    pub fn write_spare(&self, id: ImageId, text: &[u8]) -> Result<File> {
         let spare = self.create(id, Part::Spare)?;
         let write = || {
             // Padded, so that the file's length rarely changes and its inode need not be written.
             let mut padded = text.to_vec();
             padded.resize(text.len().max(PADDED_SIZE), b' ');
             spare.write_all_at(&padded, 0)?;
-            if spare.metadata()?.len() > padded.len() as u64 {
-                spare.set_len(padded.len() as u64)?;
-            }
-            failpoint::reached("record.written");
-            spare.sync_data()
+            if spare.metadata()?.len() > padded.len() as u64 { spare.set_len(padded.len() as u64) } else { Ok(()) }
         };
-        Ok(write().doing(format_args!("write {:?}", self.path_of(id, Part::Spare)))?)
+        Ok(write().doing(format_args!("write {:?}", self.path_of(id, Part::Spare))).map(|()| spare)?)
+    }
+
+    pub fn prepare_record(&self, id: ImageId, text: &[u8]) -> Result<()> {
+        let spare = self.write_spare(id, text)?;
+        failpoint::reached("record.written");
+        Ok(spare.sync_data().doing(format_args!("write {:?}", self.path_of(id, Part::Spare)))?)
+    }
+
+    /// In a shared pool, a number that changes whenever the record does.
+    pub fn generation(&self, id: ImageId) -> Result<Option<u64>> {
+        let newest = |_| self.folder(id).and_then(|folder| Generations(&folder).newest());
+        Ok(self.folders.as_ref().map(newest).transpose().doing(format_args!("read the record of {id}"))?)
     }
 
     /// Swaps the prepared spare with the record.

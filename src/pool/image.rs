@@ -128,10 +128,10 @@ impl Image {
         Ok(())
     }
 
-    /// Whether the places where formats put their signatures, the start and the end, are all zeros.
-    pub fn looks_blank(&self, size: u64) -> Result<bool> {
+    /// Whether the places where formats put their signatures, the start and the end of a range, are all zeros.
+    pub fn looks_blank(&self, Range { start, end }: Range<u64>) -> Result<bool> {
         let mut buffer = Vec::new();
-        for within in [0..size.min(8 * MIB), size.saturating_sub(MIB)..size] {
+        for within in [start..end.min(start + 8 * MIB), end.saturating_sub(MIB).max(start)..end] {
             for range in data_ranges(self, within) {
                 let range = range.doing("look for data in the image")?;
                 buffer.resize(usize::try_from(range.end - range.start).expect("at most 8 MiB"), 0);

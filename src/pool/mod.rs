@@ -60,7 +60,7 @@ use identity::Identity;
 pub use image::{Image, Lock};
 pub use passage::{Arrival, Passage, Travellers};
 pub use reader::Reader;
-pub use record::{Claim, Content, Departure, FORMAT, Group, Holder, Layout, Overrun, Provisioning, Record};
+pub use record::{Claim, Content, Departure, FORMAT, Group, Header, Holder, Layout, Overrun, Provisioning, Record};
 use space::Ledger;
 pub use space::{Reserve, Room, Space};
 
@@ -219,6 +219,11 @@ impl Pool {
         self.directory.replace_record(record.id, &record.encode())
     }
 
+    /// An operator may put the spare in a damaged record's place, so it must not go on allowing mkfs.
+    pub fn copy_to_spare(&self, record: &Record) {
+        _ = (!self.is_shared()).then(|| self.directory.write_spare(record.id, &record.encode()));
+    }
+
     /// Grows the image and then its record, or leaves both as they were.
     pub fn grow(&self, record: &mut Record, size: u64) -> Result<()> {
         self.check_size(size)?;
@@ -279,6 +284,11 @@ impl Pool {
         }
         self.ledger.forget(id);
         Ok(())
+    }
+
+    /// In a shared pool, a number that changes whenever the record does.
+    pub fn generation(&self, id: ImageId) -> Result<Option<u64>> {
+        self.directory.generation(id)
     }
 
     /// Opens an image that is all there.

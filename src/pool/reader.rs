@@ -25,8 +25,15 @@ impl Reader {
         Ok(self.directory.ids()?.into_iter().filter(|id| id.kind == kind).filter_map(read).collect())
     }
 
+    /// A copy that was handed over is whole, and its move may never have been finished.
     fn record(&self, id: ImageId) -> Result<Option<Record>> {
-        Ok(stored_record(&self.directory, id)?.filter(Record::is_present))
+        let is_whole = |record: &Record| !record.deleted && record.progress.is_none() && record.arrival().is_none();
+        Ok(stored_record(&self.directory, id)?.filter(is_whole))
+    }
+
+    /// In a shared pool, a number that changes whenever the record does.
+    pub fn generation(&self, id: ImageId) -> Result<Option<u64>> {
+        self.directory.generation(id)
     }
 
     /// After a crash, an image that is whole may not have got its name yet.
@@ -44,9 +51,8 @@ impl Reader {
     pub fn image(&self, id: ImageId) -> Result<(Record, Image)> {
         let file = self.file(id)?;
         let is_locked = locks::acquire(&file, &locks::HOLDERS, false).doing(format_args!("lock {id}"))?;
-        // Writers on several nodes share their lock.
-        let is_quiet = |record: &Record| record.holders.iter().all(|holder| !holder.multi_node || holder.read_only);
-        let record = self.record(id)?.filter(|record| is_locked && is_quiet(record)).ok_or(Error::Locked(id))?;
+        let record = self.record(id)?.filter(|record| is_locked && !record.has_joint_writers());
+        let record = record.ok_or(Error::Locked(id))?;
         match file.metadata().doing("inspect the image")?.len() {
             length if length >= record.size => Ok((record, file.into())),
             length => {

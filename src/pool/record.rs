@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{Error, GroupId, ImageId, Kind, Passage};
-use crate::block::Filesystem;
+use crate::block::{Filesystem, Limits, luks};
 
 /// The version of `pool.json` and of records. Anything newer is refused and left alone.
 pub const FORMAT: u64 = 1;
@@ -20,6 +20,14 @@ pub struct Record {
     pub size: u64,
     pub layout: Layout,
     pub content: Content,
+    /// Set if the image is encrypted. Then `size` includes the header, and `content` is what lies behind it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub header: Option<Header>,
+    #[serde(default, skip_serializing_if = "Limits::is_none")]
+    pub limits: Limits,
+    /// A copy of an encrypted btrfs, which can get an id of its own only once it is unlocked.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub needs_new_id: bool,
     /// The nodes that the volume is attached to. A local pool has at most one.
     pub holders: Vec<Holder>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -57,9 +65,9 @@ pub struct Record {
     /// Set for as long as `resize2fs` may be at work, so that an interruption is followed by a check.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub resizing: bool,
-    /// Set from the start of a repair until its tool has ended by itself. Meanwhile nothing may use the image.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub repairing: bool,
+    /// The copy from before a repair, until its tool has ended by itself. Meanwhile nothing may use the image.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub repairing: Option<ImageId>,
     /// Kubelet takes the volume for staged, but the driver has unmounted it, so the next publish stages it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub restaging: bool,
@@ -102,6 +110,16 @@ pub enum Content {
     Filesystem(Filesystem),
     /// It was handed out as a raw device, so it may hold anything.
     Raw,
+}
+
+/// How far an image's LUKS header has got. Only the first two allow writing one, and nothing leads back to them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Header {
+    Blank,
+    /// It was started, and was never opened.
+    Formatting,
+    Written,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -166,6 +184,9 @@ impl Record {
             size,
             layout,
             content: Content::Blank,
+            header: None,
+            limits: Limits::default(),
+            needs_new_id: false,
             holders: Vec::new(),
             claim: None,
             source: None,
@@ -180,7 +201,7 @@ impl Record {
             overrun: None,
             progress: None,
             resizing: false,
-            repairing: false,
+            repairing: None,
             restaging: false,
             kept_until: None,
             deleted: false,
@@ -189,15 +210,27 @@ impl Record {
 
     /// The record for a copy of this image. What is true of the bytes goes with them.
     pub fn copy(&self, id: ImageId, name: String) -> Self {
-        let Self { content, resizing, repairing, taken_at, .. } = *self;
+        let Self { content, header, needs_new_id, resizing, repairing, taken_at, .. } = *self;
         Self {
             content,
+            header,
+            needs_new_id,
             resizing,
             repairing,
             taken_at,
             source: Some(self.id),
             ..Self::blank(id, name, self.size, self.layout.clone())
         }
+    }
+
+    /// Where in the image its user's bytes start.
+    pub fn data_start(&self) -> u64 {
+        if self.header.is_some() { luks::HEADER_SIZE } else { 0 }
+    }
+
+    /// The size that its user gets.
+    pub fn capacity(&self) -> u64 {
+        self.size - self.data_start()
     }
 
     /// The holders that still count as attached.
@@ -207,6 +240,11 @@ impl Record {
 
     pub fn attachment_on(&self, node: &str) -> Option<&Holder> {
         self.attachments().find(|holder| holder.node == node)
+    }
+
+    /// Writers on several nodes share their lock with each other, and so with readers.
+    pub fn has_joint_writers(&self) -> bool {
+        self.holders.iter().any(|holder| holder.multi_node && !holder.read_only)
     }
 
     /// Whether this is the one copy that counts.
@@ -256,7 +294,7 @@ impl Record {
     pub(super) fn decode(id: ImageId, text: &[u8]) -> Result<Self, Unreadable> {
         let record: Self = decode(text)?;
         let is_sane = record.id == id
-            && (1..1 << 63).contains(&record.size)
+            && (record.data_start() + 1..1 << 63).contains(&record.size)
             && record.size.is_multiple_of(4096)
             && matches!(record.layout.sector_size, 512 | 4096);
         if is_sane { Ok(record) } else { Err(Unreadable::Damaged("its id, size or sector size is impossible".into())) }

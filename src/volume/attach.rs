@@ -4,7 +4,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::{Access, Error, Manner, Node, Result, Volume};
+use super::{Access, Error, Manner, Node, Result, Secrets, Volume};
 use crate::block::{LoopDevice, Mapping};
 use crate::failpoint;
 use crate::metrics::METRICS;
@@ -64,7 +64,9 @@ impl Volume<'_> {
         self.node.count_attachment(self.record.id)?;
         let recorded = if is_new { self.record_holder(wanted) } else { Ok(()) };
         let attached = recorded.and_then(|()| match filesystem {
-            Some(filesystem) if read_only => self.read_only_device(filesystem),
+            Some(_) if read_only && self.record.header.is_none() => {
+                self.read_only_device(filesystem, &Secrets::default())
+            }
             _ => self.device(read_only),
         });
         if attached.is_err() && is_new {

@@ -46,10 +46,11 @@ impl Node {
             let open = |id| pool.open_to_read(id)?.ok_or(Error::NotFound(id));
             let (target, base) = (open(target)?, base.map(open).transpose()?);
             let (record, image) = &target;
-            if start > record.size {
-                return Err(Error::PastTheEnd { offset: start, size: record.size });
+            let (size, skipped) = (record.capacity(), record.data_start());
+            if start > size {
+                return Err(Error::PastTheEnd { offset: start, size });
             }
-            let within = start..record.size;
+            let within = start + skipped..record.size;
             let ranges = match &base {
                 None => Box::new(delta::coalesce(extents::data_ranges(image, within))),
                 Some((base, _)) if base.source != record.source => return Err(Error::UnrelatedSnapshots),
@@ -57,10 +58,11 @@ impl Node {
             };
 
             let most = if batch == 0 { DEFAULT_BATCH } else { batch.min(LARGEST_BATCH) };
-            let mut ranges = ranges.peekable();
+            let mut ranges =
+                ranges.map(|range| range.map(|range| range.start - skipped..range.end - skipped)).peekable();
             loop {
                 let found = ranges.by_ref().take(most).collect::<Result<_, _>>().doing("map the snapshot")?;
-                if !emit(record.size, found) || ranges.peek().is_none() {
+                if !emit(size, found) || ranges.peek().is_none() {
                     return Ok(());
                 }
             }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::trial::is_trial;
-use super::{Error, Node, Origin, Parameters, Result, Summary, Volume, VolumeSpec};
+use super::{Error, Node, Origin, Result, Summary, Volume, VolumeSpec};
 use crate::block::mkfs;
 use crate::pool::{ImageId, Key, Kind, Pool, PoolId, Record};
 
@@ -33,11 +33,9 @@ impl Node {
                 // The controller saw the volume, and it has been deleted since.
                 (None, None, Some(_)) => return Err(Error::Busy(id.to_string())),
                 (None, None, None) => {
-                    let (size, layout) = spec.plan()?;
-                    layout.filesystem.map_or(Ok(()), mkfs::check_installed)?;
-                    let Parameters { claim, follows, .. } = spec.parameters;
-                    let transient = is_trial(&spec.name);
-                    let record = Record { claim, follows, transient, ..Record::blank(id, spec.name, size, layout) };
+                    let taken_at = is_trial(&spec.name).then(std::time::SystemTime::now);
+                    let record = Record { transient: taken_at.is_some(), taken_at, ..spec.record(id)? };
+                    record.layout.filesystem.map_or(Ok(()), mkfs::check_installed)?;
                     pool.draft(record, 0)?.finish()?
                 }
             };

@@ -66,7 +66,7 @@ impl<'a> Cut<'a> {
         // Whatever is written out now need not be while writers wait.
         match (&mount, &device) {
             (Some(mount), _) => rustix::fs::syncfs(mount.root()?).doing("sync the filesystem")?,
-            (None, Some(device)) => device.file().sync_data().doing("flush the device")?,
+            (None, Some(device)) => device.number().flush()?,
             (None, None) => {}
         }
 
@@ -256,7 +256,8 @@ impl Volume<'_> {
             }
         }
         // It may be mounted in another namespace only. Mounting it again reaches the same filesystem.
-        Ok(device.is_mounted()?.then(|| Mount::new(filesystem, device, &MountOptions::default())).transpose()?)
+        let Some(disk) = self.disk_if_unlocked(device)? else { return Ok(None) };
+        Ok(disk.is_mounted()?.then(|| Mount::new(filesystem, &disk, &MountOptions::default())).transpose()?)
     }
 
     /// A copy of a btrfs cannot get its own id before its log is replayed, and cannot be mounted beside
@@ -265,6 +266,7 @@ impl Volume<'_> {
         let is_raw = self.record.holders.iter().any(|holder| holder.raw);
         if self.record.content != Content::Filesystem(Filesystem::Btrfs)
             || is_raw
+            || self.record.header.is_some()
             || self.record.attachments().any(|holder| holder.multi_node)
             || !self.node.devices.mounts(self.record.id)?.is_empty()
         {
@@ -276,7 +278,8 @@ impl Volume<'_> {
             return Ok(());
         }
         self.stay()?;
-        let replay = |device: &LoopDevice| Mount::new(Filesystem::Btrfs, device, &MountOptions::default()).map(drop);
+        let replay =
+            |device: &LoopDevice| Mount::new(Filesystem::Btrfs, &device.plain()?, &MountOptions::default()).map(drop);
         Ok(match device {
             Some(device) => replay(&device),
             None => self.node.devices.supply.map_briefly(&image, self.record.layout.sector_size, replay),

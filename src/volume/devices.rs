@@ -13,7 +13,9 @@ use parking_lot::Mutex;
 
 use super::Result;
 use crate::block::mount::Source;
-use crate::block::{LoopDevice, LoopNumber, LoopSupply, Mapping, Mount, Owner, mount_table};
+use crate::block::{
+    Disk, Limits, LoopDevice, LoopNumber, LoopSupply, Mapping, Mount, Owner, PodCgroup, luks, mount_table,
+};
 use crate::os::Context;
 use crate::pool::{ImageId, Key};
 
@@ -21,6 +23,7 @@ pub(super) struct Devices {
     pub supply: Arc<LoopSupply>,
     /// The mark on this node's devices for volumes that change nodes.
     pub owner: Owner,
+    pub pods: PodCgroup,
     hints: Mutex<HashMap<ImageId, Hints>>,
 }
 
@@ -41,7 +44,7 @@ enum Role {
 impl Role {
     fn of(number: LoopNumber) -> Option<Self> {
         let name = number.backing_name()?;
-        match LoopNumber::from_name(&name) {
+        match LoopNumber::beneath(&name) {
             Some(lower) => Some(Self::View(ImageId::of_file(&lower.backing_name()?)?, lower)),
             None => ImageId::of_file(&name).map(Self::Image),
         }
@@ -73,7 +76,7 @@ pub(super) fn is_anothers(number: LoopNumber, image: Option<&Metadata>) -> bool 
 }
 
 impl Devices {
-    pub fn discover(node: &str) -> Result<Self> {
+    pub fn discover(node: &str, pods: PodCgroup) -> Result<Self> {
         let owner = Owner::new(Key::of(node).hash());
         let mut hints = HashMap::<_, Hints>::new();
         let mut volumes = HashMap::new();
@@ -89,7 +92,7 @@ impl Devices {
                 hints.entry(*id).or_default().mounts.push(mount.point);
             }
         }
-        Ok(Self { supply: LoopSupply::new()?, owner, hints: Mutex::new(hints) })
+        Ok(Self { supply: LoopSupply::new()?, owner, pods, hints: Mutex::new(hints) })
     }
 
     pub fn close(&self) {
@@ -137,10 +140,10 @@ impl Devices {
         Ok(device)
     }
 
-    /// The read-only device stacked on `lower`, if there is one.
-    pub fn view(&self, id: ImageId, lower: &LoopDevice) -> Result<Option<LoopDevice>> {
-        let node = lower.file().metadata().doing("inspect the loop device")?;
-        for number in self.in_role(Role::View(id, lower.number())) {
+    /// The read-only device stacked on the disk of `lower`, if there is one.
+    pub fn view(&self, id: ImageId, lower: LoopNumber, disk: &Disk) -> Result<Option<LoopDevice>> {
+        let node = disk.file().metadata().doing("inspect the device")?;
+        for number in self.in_role(Role::View(id, lower)) {
             if let Some(view) = LoopDevice::open(number)?.filter(|view| view.is_read_only() && view.maps(&node)) {
                 return Ok(Some(view));
             }
@@ -176,8 +179,19 @@ impl Devices {
     }
 
     pub fn release(&self, id: ImageId, number: LoopNumber) -> Result<()> {
+        luks::close(number)?;
+        self.pods.set(number, Limits::default())?;
         self.supply.release(number)?;
         self.edit(id, |hints| hints.devices.retain(|known| *known != number));
+        Ok(())
+    }
+
+    /// Undoes what staging did to the volume's device.
+    pub fn lock_and_unlimit(&self, id: ImageId) -> Result<()> {
+        for number in self.in_role(Role::Image(id)) {
+            luks::close_when_unused(number)?;
+            self.pods.set(number, Limits::default())?;
+        }
         Ok(())
     }
 

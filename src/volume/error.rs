@@ -145,6 +145,13 @@ pub enum Error {
     HalfRepaired(ImageId),
     #[error("the volume holds no filesystem that the driver made or imported")]
     NoFilesystem,
+    #[error(
+        "the volume is encrypted, and no passphrase was given; its class must name a node-stage secret that has the \
+         key \"passphrase\""
+    )]
+    NoPassphrase,
+    #[error("the passphrase does not open this volume, which is untouched; if it was changed, add previousPassphrase")]
+    WrongPassphrase,
     #[error("the volume is mounted; stop its pod first")]
     InUse,
     #[error("{0} is not a stray device; `bowline check` lists those")]

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::slot::Slot;
 use super::{Error, Manner, Node, Result};
 use crate::block::mount::{Source, unmount_lazily};
-use crate::block::{self, LoopDevice, Mount, freeze};
+use crate::block::{self, Mount, freeze};
 use crate::failpoint;
 use crate::metrics::METRICS;
 use crate::pool::{Departure, ImageId, Pool};
@@ -19,9 +19,7 @@ impl Node {
     pub(super) fn flush(&self, id: ImageId) {
         for (path, source) in self.devices.mounts(id).unwrap_or_default() {
             match source {
-                Source::Device(number) => {
-                    _ = LoopDevice::open(number).map(|device| device.map(|device| device.file().sync_data()))
-                }
+                Source::Device(number) => _ = number.flush(),
                 _ => _ = File::open(path).map(rustix::fs::syncfs),
             }
         }

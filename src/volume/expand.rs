@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::devices::shows;
 use super::{Error, Node, Result, SizeRange, Volume};
 use crate::block::mount::Source;
-use crate::block::{self, LoopDevice, Mount};
+use crate::block::{self, LoopDevice, Mount, luks};
 use crate::failpoint;
 use crate::pool::{Content, ImageId};
 
@@ -14,13 +14,14 @@ impl Node {
     /// Grows the image, and its device if it has one. Gives the new size, which is never smaller.
     pub async fn expand(self: &Arc<Self>, id: ImageId, range: SizeRange) -> Result<u64> {
         self.change(id, move |volume| {
-            let size = range.fit(volume.record.size, "volumes do not shrink")?;
-            if size > volume.record.size {
+            let size = range.fit(volume.record.capacity(), "volumes do not shrink")?;
+            if size > volume.record.capacity() {
                 if volume.record.read_only {
                     return Err(Error::Sealed);
                 }
                 volume.stay()?;
-                volume.pool.grow(&mut volume.record, size)?;
+                let image_size = size + volume.record.data_start();
+                volume.pool.grow(&mut volume.record, image_size)?;
             }
             volume.resized_device()?;
             Ok(size)
@@ -36,7 +37,7 @@ impl Node {
 
 impl Volume<'_> {
     fn expand_mounted(&self, path: &Path, range: SizeRange) -> Result<u64> {
-        let (id, size) = (self.record.id, self.record.size);
+        let (id, size) = (self.record.id, self.record.capacity());
         let not_there = || Error::NotMountedAt(path.into());
         let mounted = Mount::at(path)?.filter(|(_, source)| shows(*source, id));
         // For a raw volume kubelet may name the path of a pod that has left.
@@ -49,24 +50,33 @@ impl Volume<'_> {
         }
 
         let device = self.resized_device()?.ok_or_else(not_there)?;
+        let disk = self.disk(&device)?;
         // What a raw volume holds is its user's business.
         if let (Some((mount, source)), Content::Filesystem(filesystem)) = (mounted, self.record.content)
             && source == Source::Filesystem(device.number())
         {
-            block::grow_online(filesystem, &mount, &device)?;
+            block::grow_online(filesystem, &mount, &disk)?;
         }
-        Ok(device.size()?)
+        Ok(disk.size()?)
     }
 
     /// The volume's device, if it is mapped, as large as the image.
     fn resized_device(&self) -> Result<Option<LoopDevice>> {
         let Some(device) = self.mapped_device()? else { return Ok(None) };
-        let view = self.node.devices.view(self.record.id, &device)?;
-        for device in std::iter::once(&device).chain(&view) {
-            if device.size()? < self.record.size {
-                device.reread_size()?;
-                failpoint::reached("device.resized");
-            }
+        if device.size()? < self.record.size {
+            device.reread_size()?;
+            failpoint::reached("device.resized");
+        }
+        let Some(disk) = self.disk_if_unlocked(&device)? else { return Ok(Some(device)) };
+        if disk.size()? < self.record.capacity() {
+            luks::resize(device.number())?;
+            failpoint::reached("device.resized");
+        }
+        if let Some(view) = self.node.devices.view(self.record.id, device.number(), &disk)?
+            && view.size()? < self.record.capacity()
+        {
+            view.reread_size()?;
+            failpoint::reached("device.resized");
         }
         Ok(Some(device))
     }

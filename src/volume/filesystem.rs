@@ -1,24 +1,16 @@
 //! Brings a volume's filesystem to where it can be handed out: made, checked, mounted and grown.
 
-use super::{Error, Result, Volume};
+use super::{Error, Result, Secrets, Volume};
 use crate::block::ext4::{self, Superblock};
 use crate::block::mkfs::Target;
-use crate::block::{self, Filesystem, LoopDevice, MkfsOptions, Mount, MountOptions, mkfs};
+use crate::block::{self, Disk, Filesystem, LoopDevice, MkfsOptions, Mount, MountOptions, btrfs, mkfs};
 use crate::failpoint;
 use crate::os::together;
 use crate::pool::{Content, Lock};
 
 impl Volume<'_> {
-    /// Mounts the filesystem, attached nowhere yet.
-    pub(super) fn mount(
-        &mut self,
-        filesystem: Filesystem,
-        device: &LoopDevice,
-        options: &MountOptions,
-    ) -> Result<Mount> {
-        if device.is_read_only() {
-            return Ok(Mount::new(filesystem, device, options)?);
-        }
+    /// Mounts the filesystem on a writable device, attached nowhere yet.
+    pub(super) fn mount(&mut self, filesystem: Filesystem, device: &Disk, options: &MountOptions) -> Result<Mount> {
         if self.is_unformatted() {
             if device.is_mounted()? {
                 return Err(Error::NotBlank(self.record.id));
@@ -29,6 +21,10 @@ impl Volume<'_> {
             let record = || self.update(|record| record.content = Content::Filesystem(filesystem));
             let (recorded, mount) = together(record, || mount_tidied(filesystem, device, options, true));
             return recorded.and(mount);
+        }
+        if self.record.needs_new_id {
+            btrfs::replay_and_renew_id(device)?;
+            self.update(|record| record.needs_new_id = false)?;
         }
         let was_checked = filesystem == Filesystem::Ext4 && self.mend_ext4(device, options.is_read_only())?;
         let mount = mount_tidied(filesystem, device, options, was_checked)?;
@@ -44,24 +40,31 @@ impl Volume<'_> {
     }
 
     /// A read-only device can be neither formatted nor have its log replayed, so if the volume needs
-    /// either, that is done first through a writable one.
-    pub(super) fn read_only_device(&mut self, filesystem: Filesystem) -> Result<LoopDevice> {
+    /// either, that is done first through a writable one. The device is left unlocked.
+    pub(super) fn read_only_device(&mut self, filesystem: Option<Filesystem>, secrets: &Secrets) -> Result<LoopDevice> {
         let mut read_only = MountOptions::default();
         read_only.force_read_only();
-        if !self.is_unformatted() && !self.record.resizing {
+        let needs_work = self.is_unformatted() || self.record.resizing || self.record.needs_new_id;
+        if !self.lacks_header() && !(needs_work && filesystem.is_some()) {
             let device = self.device(true)?;
-            if !self.node.devices.mounts(self.record.id)?.is_empty()
-                || Mount::new(filesystem, &device, &read_only).is_ok()
-            {
+            if !self.node.devices.mounts(self.record.id)?.is_empty() {
+                return Ok(device);
+            }
+            let disk = self.unlock(&device, secrets)?;
+            if filesystem.is_none_or(|filesystem| Mount::new(filesystem, &disk, &read_only).is_ok()) {
                 return Ok(device);
             }
         }
         if let Some(other) = self.record.holders.iter().find(|holder| holder.node != self.node.id()) {
             return Err(Error::AttachedTo(other.node.clone()));
         }
-        let writable = self.device(false)?;
-        drop((self.mount(filesystem, &writable, &read_only)?, writable));
-        self.device(true)
+        {
+            let writable = self.device(false)?;
+            let disk = self.unlock(&writable, secrets)?;
+            filesystem.map(|filesystem| self.mount(filesystem, &disk, &read_only)).transpose()?;
+        }
+        let device = self.device(true)?;
+        self.unlock(&device, secrets).map(|_| device)
     }
 
     fn is_unformatted(&self) -> bool {
@@ -69,38 +72,45 @@ impl Volume<'_> {
     }
 
     /// Leaves a durable filesystem, and a record that still says that mkfs may be repeated.
-    fn format(&mut self, filesystem: Filesystem, device: Option<&LoopDevice>) -> Result<()> {
-        let (size, layout, is_shared) = (self.record.size, self.record.layout.clone(), self.pool.is_shared());
+    fn format(&mut self, filesystem: Filesystem, device: Option<&Disk>) -> Result<()> {
+        let (data, layout) = (self.record.data_start()..self.record.size, self.record.layout.clone());
+        // On a shared image mkfs would go on writing after this node had been fenced, through its own descriptor.
+        let needs_device = self.pool.is_shared() || self.record.header.is_some();
         let mkfs_options = MkfsOptions::parse(filesystem, &layout.mkfs_options)?;
         let image = self.pool.image(&self.record, Lock::None)?;
-        let is_zeroed = self.record.content == Content::Blank;
+        let is_zeroed = self.record.content == Content::Blank && self.record.header.is_none();
         match self.record.content {
-            Content::Blank if image.looks_blank(size)? => self.update(|record| record.content = Content::Formatting)?,
-            Content::Formatting if is_shared => {}
+            Content::Blank if image.looks_blank(data.clone())? => {
+                self.update(|record| record.content = Content::Formatting)?
+            }
+            Content::Formatting if needs_device => {}
             Content::Formatting => {
-                image.erase(0..size, layout.provisioning)?;
+                image.erase(data, layout.provisioning)?;
                 self.pool.replenish(&self.record, &image);
             }
             _ => return Err(Error::NotBlank(self.record.id)),
         }
         let format = |target: Target| mkfs::format(filesystem, target, layout.sector_size, &mkfs_options);
-        let through = |device: &LoopDevice| format(Target::Device { device, is_zeroed });
-        // mkfs would open the image for itself, and go on writing after this node had been fenced.
+        let through = |device: &Disk| format(Target::Device { device, is_zeroed });
         match device {
-            _ if !is_shared => format(Target::Image(&image)),
+            _ if !needs_device => format(Target::Image(&image)),
             Some(device) => through(device),
-            None => self.node.devices.supply.map_briefly(&image, layout.sector_size, through),
+            None => {
+                self.node.devices.supply.map_briefly(&image, layout.sector_size, |device| through(&device.plain()?))
+            }
         }?;
         failpoint::reached("mkfs.finished");
         Ok(image.flush()?)
     }
 
     /// Only mkfs can judge the user's options. A claim that bound with bad ones could never be used,
-    /// so a volume that has any is formatted when it is made.
+    /// so a volume that has any is formatted when it is made, unless that takes a passphrase.
     pub(super) fn try_mkfs_options(&mut self) -> Result<()> {
         let layout = self.record.layout.clone();
         let is_due = !layout.mkfs_options.is_empty() && self.is_unformatted() && self.record.holders.is_empty();
-        let Some(filesystem) = layout.filesystem.filter(|_| is_due) else { return Ok(()) };
+        let Some(filesystem) = layout.filesystem.filter(|_| is_due && self.record.header.is_none()) else {
+            return Ok(());
+        };
         match self.format(filesystem, None) {
             Err(Error::Block(block::Error::ToolFailed { output, status, .. })) if status.code().is_some() => {
                 self.pool.delete(self.record.id)?;
@@ -114,7 +124,7 @@ impl Volume<'_> {
     }
 
     /// Gives whether e2fsck ran.
-    fn mend_ext4(&mut self, device: &LoopDevice, read_only: bool) -> Result<bool> {
+    fn mend_ext4(&mut self, device: &Disk, read_only: bool) -> Result<bool> {
         if self.record.resizing {
             // On a full or failing disk, e2fsck would take what it cannot read or write for damage.
             self.check_disk()?;
@@ -128,7 +138,7 @@ impl Volume<'_> {
         Ok(true)
     }
 
-    fn grow_ext4_offline(&mut self, device: &LoopDevice) -> Result<()> {
+    fn grow_ext4_offline(&mut self, device: &Disk) -> Result<()> {
         if device.is_mounted()? || !Superblock::read(device)?.is_some_and(|ext4| ext4.is_safe_to_grow_offline()) {
             tracing::warn!("the ext4 keeps its size: it is mounted elsewhere, or its layout is unsafe to grow offline");
             return Ok(());
@@ -143,7 +153,7 @@ impl Volume<'_> {
 }
 
 /// `is_fresh` says that mkfs or e2fsck has just run, and so may have made a `lost+found`.
-fn mount_tidied(filesystem: Filesystem, device: &LoopDevice, options: &MountOptions, is_fresh: bool) -> Result<Mount> {
+fn mount_tidied(filesystem: Filesystem, device: &Disk, options: &MountOptions, is_fresh: bool) -> Result<Mount> {
     let is_ext4 = filesystem == Filesystem::Ext4;
     if is_ext4 && is_fresh && options.is_read_only() {
         mount_tidied(filesystem, device, &MountOptions::default(), true)?;

@@ -96,7 +96,7 @@ impl Volume<'_> {
                 Some((mount, _)) if mount.has_shut_down() => return Err(Error::ShutDown),
                 Some((mount, _)) if mount.has_turned_read_only()? => return Err(Error::TurnedReadOnly),
                 // Newer kernels refuse writes to such an ext4 without calling it read-only.
-                Some(_) if is_ext4 && Superblock::read(&device)?.is_some_and(|ext4| ext4.has_errors()) => {
+                Some(_) if is_ext4 && Superblock::read(&self.disk(&device)?)?.is_some_and(|ext4| ext4.has_errors()) => {
                     return Err(Error::FoundDamage);
                 }
                 _ => {}

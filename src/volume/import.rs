@@ -11,16 +11,18 @@ use super::{Access, Error, Node, Parameters, Result, SizeRange, VolumeSpec};
 use crate::block::copy::{Buffer, CHUNK, copy_data, data_size, go_direct};
 use crate::block::extents::is_zero;
 use crate::block::mkfs::{self, Target};
-use crate::block::{Filesystem, MkfsOptions, Mount, MountOptions, btrfs, ext4, probe, tree};
+use crate::block::{Filesystem, MkfsOptions, Mount, MountOptions, btrfs, ext4, luks, probe, tree};
 use crate::failpoint;
 use crate::os::{Context, together};
-use crate::pool::{Content, Draft, ImageId, Key, Kind, Pool, Record};
+use crate::pool::{Content, Draft, Header, ImageId, Key, Kind, Pool, Record};
 use crate::quantity::{Bytes, GIB, MIB};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 /// How far ahead of a stream room is promised.
 const PROMISE_STEP: u64 = 64 * MIB;
 const HAS_CHANGED: &str = "it changed while it was being copied; stop whatever uses it, and try again";
+const CANNOT_ENCRYPT: &str =
+    "only a LUKS2 image with the usual 16 MiB header comes in encrypted; copy other data into a new claim with a pod";
 const CALLED_OFF: &str = "the command was interrupted";
 
 pub struct Import {
@@ -80,20 +82,23 @@ impl<'a> Job<'a> {
     }
 
     fn draft(&self, size: u64, access: Access, data: u64) -> Result<Draft<'a>> {
-        let parameters = self.import.parameters.clone();
-        let (claim, follows) = (parameters.claim.clone(), parameters.follows && !self.pool.is_shared());
+        // An image that is encrypted has its header among its bytes.
+        let follows = self.import.parameters.follows && !self.pool.is_shared();
+        let parameters = Parameters { follows, is_encrypted: false, ..self.import.parameters.clone() };
         let spec = VolumeSpec::blank(self.name.clone(), SizeRange { required: size, limit: 0 }, access, parameters);
-        let (size, layout) = spec.plan()?;
-        let draft =
-            self.pool.draft(Record { claim, follows, ..Record::blank(self.id, spec.name, size, layout) }, data)?;
+        let draft = self.pool.draft(spec.record(self.id)?, data)?;
         Ok(draft.extend().map(|()| draft)?)
     }
 
     fn copy_tree(&self, source: &File) -> Result<Draft<'a>> {
+        if self.import.parameters.is_encrypted {
+            return Err(self.refusal(CANNOT_ENCRYPT));
+        }
         let count = || tree::census(source).map_err(|error| self.refusal(error));
         let census = count()?;
-        // An ext4 has an inode for each 16 KiB.
-        let roomy = (census.bytes / 2 * 3 + census.entries * 20 * 1024).next_multiple_of(GIB);
+        // An ext4 has an inode for each 16 KiB, and the others make them as they are needed.
+        let for_entry = if self.import.access == Access::Mount(Some(Filesystem::Ext4)) { 20 * 1024 } else { 2048 };
+        let roomy = (census.bytes / 2 * 3 + census.entries * for_entry).next_multiple_of(GIB);
         let mut draft = self.draft(self.import.size.unwrap_or(roomy), self.import.access, census.bytes)?;
         let (size, layout) = (draft.record.size, &draft.record.layout);
         let filesystem = layout.filesystem.ok_or_else(|| self.refusal("a directory cannot be a raw block volume"))?;
@@ -102,6 +107,7 @@ impl<'a> Job<'a> {
         }
         let options = MkfsOptions::parse(filesystem, &layout.mkfs_options)?;
         self.node.devices.supply.map_briefly(&draft.image, layout.sector_size, |device| {
+            let device = &device.plain()?;
             mkfs::format(filesystem, Target::Device { device, is_zeroed: true }, layout.sector_size, &options)?;
             let mount = Mount::new(filesystem, device, &MountOptions::default())?;
             ext4::remove_lost_and_found(&mount, true)?;
@@ -179,8 +185,27 @@ impl<'a> Job<'a> {
         if source.read(&mut [0]).doing("read the source")? > 0 { Err(misfit("longer")) } else { Ok(draft) }
     }
 
+    /// Without the passphrase, the operator's word on what it holds has to do.
+    fn take_as_encrypted(&self, mut draft: Draft<'a>) -> Result<Draft<'a>> {
+        let sector_size = luks::sector_size_of(&draft.image)?.filter(|_| draft.record.size > luks::HEADER_SIZE);
+        let record = &mut draft.record;
+        record.layout.sector_size = sector_size.ok_or_else(|| self.refusal(CANNOT_ENCRYPT))?;
+        (record.header, record.content) = match self.import.access {
+            Access::Raw => (Some(Header::Written), Content::Raw),
+            Access::Mount(None) => return Err(self.refusal("say what it holds, with --filesystem or --block")),
+            Access::Mount(Some(filesystem)) => {
+                (record.layout.filesystem, record.needs_new_id) = (Some(filesystem), filesystem == Filesystem::Btrfs);
+                (Some(Header::Written), Content::Filesystem(filesystem))
+            }
+        };
+        Ok(draft)
+    }
+
     /// Records what a copied image holds, and makes sure that a pod could mount it.
     fn identify(&self, mut draft: Draft<'a>) -> Result<Draft<'a>> {
+        if self.import.parameters.is_encrypted {
+            return self.take_as_encrypted(draft);
+        }
         let Access::Mount(named) = self.import.access else {
             draft.record.content = Content::Raw;
             return Ok(draft);
@@ -196,11 +221,12 @@ impl<'a> Job<'a> {
                 ))
             })?;
         let sector_size = self.import.parameters.sector_size.unwrap_or(if largest_sector >= 4096 { 4096 } else { 512 });
-        if filesystem == Filesystem::Btrfs {
-            btrfs::renew_id(&draft.image)?;
-        }
-        let mount = |device: &_| Mount::new(filesystem, device, &MountOptions::default()).map(drop);
-        self.node.devices.supply.map_briefly(&draft.image, sector_size, mount)?;
+        draft.image.flush()?;
+        self.node.devices.supply.map_briefly(&draft.image, sector_size, |device| {
+            let disk = device.plain()?;
+            (filesystem == Filesystem::Btrfs).then(|| btrfs::replay_and_renew_id(&disk)).transpose()?;
+            Mount::new(filesystem, &disk, &MountOptions::default()).map(drop)
+        })?;
         draft.record.content = Content::Filesystem(filesystem);
         (draft.record.layout.filesystem, draft.record.layout.sector_size) = (Some(filesystem), sector_size);
         Ok(draft)

@@ -28,7 +28,8 @@ pub struct Summary {
 }
 
 impl From<Record> for Summary {
-    fn from(Record { id, size, holders, source, taken_at, group, follows, .. }: Record) -> Self {
+    fn from(record: Record) -> Self {
+        let (size, Record { id, holders, source, taken_at, group, follows, .. }) = (record.capacity(), record);
         let nodes = |has_left| {
             holders
                 .iter()
@@ -178,7 +179,7 @@ impl Node {
             let not_there = || Error::NotMountedAt(path.clone());
             let (mount, source) = Mount::at(&path)?.filter(|(_, source)| shows(*source, id)).ok_or_else(not_there)?;
             if let Source::Device(number) = source {
-                return Ok(Usage::Device { size: number.size().ok_or_else(not_there)? });
+                return Ok(Usage::Device { size: number.usable_size().ok_or_else(not_there)? });
             }
             let found = mount.statistics()?;
             let blocks = [found.f_blocks, found.f_blocks.saturating_sub(found.f_bfree), found.f_bavail];

@@ -10,6 +10,7 @@ mod cut;
 mod departure;
 mod detach;
 mod devices;
+mod encryption;
 mod error;
 mod eviction;
 mod expand;
@@ -17,6 +18,7 @@ mod filesystem;
 mod health;
 mod import;
 mod inspect;
+mod limits;
 mod node;
 mod parameters;
 mod publish;
@@ -39,10 +41,12 @@ pub use changes::RangeQuery;
 pub use cut::{Barrier, DEFAULT_MAX_FREEZE};
 pub use departure::Groundwork;
 pub use detach::Manner;
+pub use encryption::Secrets;
 pub use error::{Error, Result};
 pub use health::{Ailment, Severity};
 pub use import::Import;
 pub use inspect::{Needs, PoolReport, Summary, Usage};
+pub use limits::LimitChanges;
 pub use node::{Node, Settings};
 pub use parameters::Parameters;
 pub use repair::{KEPT_BEFORE_REPAIR, Repair};
@@ -70,7 +74,11 @@ impl Volume<'_> {
         change(&mut changed);
         if changed != self.record {
             self.pool.commit(&changed)?;
+            let is_first_use = (changed.content, changed.header) != (self.record.content, self.record.header);
             self.record = changed;
+            if is_first_use {
+                self.pool.copy_to_spare(&self.record);
+            }
         }
         Ok(())
     }

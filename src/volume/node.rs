@@ -14,7 +14,7 @@ use super::devices::Devices;
 use super::slot::Slot;
 use super::transfer::Throttle;
 use super::{Error, Result, Volume};
-use crate::block::{Filesystem, mkfs};
+use crate::block::{Filesystem, PodCgroup, mkfs};
 use crate::pool::{self, Disks, ImageId, Key, Kind, Pool, PoolId, Record};
 
 /// How long a question about all pools waits for any one of them.
@@ -31,6 +31,7 @@ pub struct Settings {
     pub transfer_limit: Option<u64>,
     /// How many moves the node receives at once.
     pub max_moves: usize,
+    pub pods: PodCgroup,
     /// A folder in which the node may mount things for itself.
     pub scratch: std::path::PathBuf,
 }
@@ -70,7 +71,7 @@ impl Node {
             throttle: Throttle::new(settings.transfer_limit),
             moves: Arc::new(Semaphore::new(settings.max_moves)),
             incoming: Mutex::default(),
-            devices: Devices::discover(&settings.node_id)?,
+            devices: Devices::discover(&settings.node_id, settings.pods.clone())?,
             settings,
             disks: Disks::default(),
             attached: Mutex::default(),

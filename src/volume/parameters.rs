@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::{Error, Result};
+use super::{Error, LimitChanges, Result, limits};
+use crate::block::{Limits, luks};
 use crate::choice::choose;
 use crate::pool::{Claim, Provisioning};
 
@@ -13,23 +14,14 @@ pub struct Parameters {
     pub follows: bool,
     pub sector_size: Option<u32>,
     pub mkfs_options: String,
+    pub is_encrypted: bool,
+    pub limits: Limits,
     pub claim: Option<Claim>,
     /// As they were written.
     pub given: HashMap<String, String>,
 }
 
-const KEYS: [&str; 10] = [
-    "pool",
-    "provisioning",
-    "mobility",
-    "sectorSize",
-    "mkfsOptions",
-    "encrypted",
-    "readIops",
-    "writeIops",
-    "readBytesPerSecond",
-    "writeBytesPerSecond",
-];
+const KEYS: [&str; 6] = ["pool", "provisioning", "mobility", "sectorSize", "mkfsOptions", "encrypted"];
 
 /// Sorts `given` under the spellings in `known`, trimmed. Keys that Kubernetes injects are passed over.
 pub(super) fn by_known_key<'a>(
@@ -55,19 +47,26 @@ pub(super) fn by_known_key<'a>(
 }
 
 impl Parameters {
+    /// What an image takes on top of the size that was asked for.
+    pub fn header_size(&self) -> u64 {
+        if self.is_encrypted { luks::HEADER_SIZE } else { 0 }
+    }
+
     pub fn parse(given: &HashMap<String, String>) -> Result<Self> {
         let injected = |key: &str| given.get(&format!("csi.storage.k8s.io/pvc/{key}")).cloned();
+        let values = by_known_key(given, &[&KEYS[..], &limits::KEYS].concat())?;
         let mut parameters = Self {
             pool: "default".into(),
             provisioning: Provisioning::Thick,
             follows: false,
             sector_size: None,
             mkfs_options: String::new(),
+            is_encrypted: false,
+            limits: LimitChanges::among(&values)?.applied_to(Limits::default()),
             given: given.clone(),
             claim: injected("namespace").zip(injected("name")).map(|(namespace, name)| Claim { namespace, name }),
         };
-        for (key, value) in by_known_key(given, &KEYS)? {
-            let unsupported = || Error::BadParameter { key, problem: format!("this version cannot do {value:?}") };
+        for (key, value) in values {
             match key {
                 "pool" => parameters.pool = value.to_lowercase(),
                 "provisioning" => {
@@ -77,8 +76,8 @@ impl Parameters {
                 "sectorSize" => parameters.sector_size = Some(choose(key, value, &[("512", 512), ("4096", 4096)])?),
                 "mkfsOptions" => parameters.mkfs_options = value.into(),
                 "mobility" => parameters.follows = choose(key, value, &[("pinned", false), ("follow", true)])?,
-                "encrypted" if choose(key, value, &[("false", true), ("true", false)])? => {}
-                _ => return Err(unsupported()),
+                "encrypted" => parameters.is_encrypted = choose(key, value, &[("false", false), ("true", true)])?,
+                _limit => {}
             }
         }
         Ok(parameters)

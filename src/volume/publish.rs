@@ -7,7 +7,7 @@ use super::devices::shows;
 use super::stage::{remove_mount_point, staging_point};
 use super::{Access, Capability, Error, Mode, Node, Result, Volume};
 use crate::block::mount::Source;
-use crate::block::{LoopDevice, Mapping, Mount};
+use crate::block::{Disk, LoopDevice, Mapping, Mount};
 use crate::failpoint;
 use crate::pool::ImageId;
 
@@ -66,10 +66,14 @@ impl Volume<'_> {
             }
             self.update(|record| record.restaging = true)?;
             self.node.unmount_staged(id, staging)?;
-            if self.mapped_device()?.map(|device| device.is_mounted()).transpose()? == Some(true) {
+            // That frees the copies of the mount in other namespaces.
+            remove_mount_point(staging)?;
+            if let Some(device) = self.mapped_device()?
+                && self.disk(&device)?.is_mounted()?
+            {
                 return Err(Error::ShutDown);
             }
-            self.stage(staging, capability.clone())?;
+            self.stage(staging, capability.clone(), None)?;
         }
         self.update(|record| record.restaging = false)
     }
@@ -91,7 +95,8 @@ impl Volume<'_> {
             options.force_read_only();
         }
 
-        let view = devices.view(id, &device)?;
+        let disk = self.disk(&device)?;
+        let view = devices.view(id, device.number(), &disk)?;
         let own = [source, view.as_ref().map_or(source, |view| Source::Device(view.number()))];
         if self.already_at(target, &own, options.is_read_only())?.is_some() {
             return Ok(());
@@ -104,21 +109,21 @@ impl Volume<'_> {
 
         // A device stays writable through a read-only mount, so it takes a read-only device.
         let mount = if access == Access::Raw && options.is_read_only() && !device.is_read_only() {
-            Mount::of_device(&view.map_or_else(|| self.stack_view(&device), Ok)?, true)?
+            Mount::of_device(&view.map_or_else(|| self.stack_view(&device, &disk), Ok)?.plain()?, true)?
         } else {
             staged.bind(&options)?
         };
         self.place(mount, target, access)
     }
 
-    fn stack_view(&self, device: &LoopDevice) -> Result<LoopDevice> {
+    fn stack_view(&self, device: &LoopDevice, disk: &Disk) -> Result<LoopDevice> {
         let mapping = Mapping {
             sector_size: self.record.layout.sector_size,
             read_only: true,
             discard: true,
             owner: device.number().owner(),
         };
-        let view = self.node.devices.map(self.record.id, device.file(), mapping)?;
+        let view = self.node.devices.map(self.record.id, disk.file(), mapping)?;
         failpoint::reached("view.mapped");
         Ok(view)
     }

@@ -6,9 +6,9 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 use super::cut::{Cut, DEFAULT_MAX_FREEZE, take_together};
-use super::{Error, Node, Result, Volume};
-use crate::block::LoopDevice;
+use super::{Error, Node, Result, Secrets, Volume};
 use crate::block::repair::{Verdict, repair};
+use crate::block::{Filesystem, LoopDevice, Mapping, mkfs};
 use crate::failpoint;
 use crate::pool::{Content, ImageId, Key, Kind, Lock, Record};
 
@@ -24,13 +24,13 @@ pub struct Repair {
 
 impl Node {
     /// The volume may be attached, since a pod that cannot mount it keeps it so, but not mounted.
-    pub async fn repair(self: &Arc<Self>, id: ImageId) -> Result<Repair> {
-        self.change(id, |volume| volume.repair()).await
+    pub async fn repair(self: &Arc<Self>, id: ImageId, secrets: Secrets) -> Result<Repair> {
+        self.change(id, move |volume| volume.repair(&secrets)).await
     }
 }
 
 impl Volume<'_> {
-    fn repair(&mut self) -> Result<Repair> {
+    fn repair(&mut self, secrets: &Secrets) -> Result<Repair> {
         let (id, this_node) = (self.record.id, self.node.id());
         let Content::Filesystem(filesystem) = self.record.content else { return Err(Error::NoFilesystem) };
         if let Some(holder) = self.live_holders().find(|holder| holder.node != this_node || holder.read_only) {
@@ -39,29 +39,51 @@ impl Volume<'_> {
         if !self.node.devices.mounts(id)?.is_empty() {
             return Err(Error::InUse);
         }
+        mkfs::check_installed(filesystem)?;
         self.outlast_departed(|_| false)?;
         // On a full or failing disk, the tools would take what they cannot read or write for damage.
         self.check_disk()?;
-        let device = self.record.attachment_on(this_node).is_some().then(|| self.device(false)).transpose()?;
-        if device.as_ref().map(LoopDevice::is_mounted).transpose()? == Some(true) {
-            return Err(Error::InUse);
-        }
-
-        let copy = self.keep_copy()?;
-        self.update(|record| (record.repairing, record.passage) = (true, None))?;
-        let (verdict, transcript) = match device {
-            Some(device) => repair(filesystem, &device)?,
-            None => {
-                let (image, supply) = (self.pool.image(&self.record, Lock::Exclusive)?, &self.node.devices.supply);
-                supply.map_briefly(&image, self.record.layout.sector_size, |device| repair(filesystem, device))?
-            }
+        let (copy, (verdict, transcript)) = if self.record.attachment_on(this_node).is_some() {
+            let device = self.device(false)?;
+            self.repair_on(&device, filesystem, secrets)?
+        } else {
+            // A repair that was killed may have left its device.
+            self.node.release(id, self.pool.image_metadata(id)?)?;
+            let (image, node) = (self.pool.image(&self.record, Lock::Exclusive)?, self.node);
+            let mapping =
+                Mapping { sector_size: self.record.layout.sector_size, read_only: false, discard: true, owner: None };
+            let device = node.devices.map(id, &image, mapping)?;
+            let outcome = self.repair_on(&device, filesystem, secrets);
+            drop((device, image));
+            node.release(id, None).and(outcome)?
         };
         failpoint::reached("repair.finished");
         let image = self.pool.image(&self.record, Lock::None)?;
         self.pool.replenish(&self.record, &image);
         image.flush()?;
-        self.update(|record| (record.repairing, record.resizing) = (false, false))?;
+        self.update(|record| (record.repairing, record.resizing) = (None, false))?;
         Ok(Repair { copy, verdict, transcript })
+    }
+
+    fn repair_on(
+        &mut self,
+        device: &LoopDevice,
+        filesystem: Filesystem,
+        secrets: &Secrets,
+    ) -> Result<(ImageId, (Verdict, String))> {
+        let disk = self.unlock(device, secrets)?;
+        let mut work = || {
+            if disk.is_mounted()? {
+                return Err(Error::InUse);
+            }
+            let earlier = self.record.repairing.map(|copy| self.pool.record(copy)).transpose().ok().flatten().flatten();
+            let copy = earlier.map_or_else(|| self.keep_copy(), |copy| Ok(copy.id))?;
+            self.update(|record| (record.repairing, record.passage) = (Some(copy), None))?;
+            Ok((copy, repair(filesystem, &disk)?))
+        };
+        let outcome = work();
+        drop(disk);
+        self.node.devices.lock_and_unlimit(self.record.id).and(outcome)
     }
 
     fn keep_copy(&mut self) -> Result<ImageId> {
@@ -80,6 +102,6 @@ impl Volume<'_> {
     }
 
     pub(super) fn check_not_half_repaired(&self) -> Result<()> {
-        if self.record.repairing { Err(Error::HalfRepaired(self.record.id)) } else { Ok(()) }
+        if self.record.repairing.is_some() { Err(Error::HalfRepaired(self.record.id)) } else { Ok(()) }
     }
 }

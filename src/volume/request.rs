@@ -2,7 +2,7 @@
 
 use super::{Error, Parameters, Result};
 use crate::block::{Filesystem, MkfsOptions, MountOptions};
-use crate::pool::{Content, ImageId, Layout, Record};
+use crate::pool::{Content, Header, ImageId, Layout, Record};
 use crate::quantity::{GIB, MIB};
 
 const DEFAULT_SIZE: u64 = GIB;
@@ -32,9 +32,10 @@ impl Access {
             Content::Filesystem(found) => wrong(found.name()),
             Content::Raw => wrong("raw block data"),
             Content::Blank | Content::Formatting => {
-                let filesystem = named.or(record.layout.filesystem).unwrap_or(Filesystem::default_for(record.size));
-                if record.size < filesystem.minimum_size() {
-                    return Err(Error::TooSmall { size: record.size, filesystem });
+                let filesystem =
+                    named.or(record.layout.filesystem).unwrap_or(Filesystem::default_for(record.capacity()));
+                if record.capacity() < filesystem.minimum_size() {
+                    return Err(Error::TooSmall { size: record.capacity(), filesystem });
                 }
                 Ok(Some(filesystem))
             }
@@ -110,7 +111,15 @@ impl VolumeSpec {
         Self { name, size, access, parameters, source: None, is_read_only: false, needs_shared_pool: false }
     }
 
-    /// The size and layout that a new, empty volume gets.
+    /// The record that a new, empty volume gets.
+    pub(super) fn record(&self, id: ImageId) -> Result<Record> {
+        let ((size, layout), Parameters { claim, follows, limits, is_encrypted, .. }) =
+            (self.plan()?, self.parameters.clone());
+        let (header, size) = (is_encrypted.then_some(Header::Blank), size + self.parameters.header_size());
+        Ok(Record { claim, follows, limits, header, ..Record::blank(id, self.name.clone(), size, layout) })
+    }
+
+    /// Its capacity and layout.
     pub fn plan(&self) -> Result<(u64, Layout)> {
         let mut range = self.size;
         if range.required == 0 {
@@ -136,8 +145,8 @@ impl VolumeSpec {
             Access::Raw => layout.filesystem.is_none(),
             Access::Mount(named) => layout.filesystem.is_some() && named.is_none_or(|_| named == layout.filesystem),
         };
-        if !self.size.contains(record.size) {
-            Some(format!("a size of {} bytes", record.size))
+        if !self.size.contains(record.capacity()) {
+            Some(format!("a size of {} bytes", record.capacity()))
         } else if self.source != record.source {
             Some(record.source.map_or("no source".into(), |source| format!("the source {source}")))
         } else if record.read_only && !self.is_read_only {
@@ -155,6 +164,8 @@ impl Parameters {
         let layout = &record.layout;
         if self.follows != record.follows && !is_shared {
             Some(format!("mobility {}", if record.follows { "follow" } else { "pinned" }))
+        } else if self.is_encrypted != record.header.is_some() {
+            Some(if self.is_encrypted { "no encryption" } else { "encryption" }.into())
         } else if self.provisioning != layout.provisioning {
             Some(format!("{:?} provisioning", layout.provisioning).to_lowercase())
         } else if self.sector_size.is_some_and(|size| size != layout.sector_size) {

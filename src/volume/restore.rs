@@ -19,8 +19,13 @@ pub enum Origin {
 impl VolumeSpec {
     /// The record of a volume made to this spec from `source`.
     fn copy_of(&self, id: ImageId, source: &Record) -> Result<Record> {
-        let size = self.size.for_copy(source.size, source.layout.filesystem.map_or(0, Filesystem::minimum_size))?;
-        let copy = Record { size, ..source.copy(id, self.name.clone()) };
+        if self.parameters.is_encrypted != source.header.is_some() {
+            let state = if self.parameters.is_encrypted { "not encrypted" } else { "encrypted" };
+            return Err(Error::UnfitSource(format!("it is {state}, and a copy has to be the same")));
+        }
+        let size =
+            self.size.for_copy(source.capacity(), source.layout.filesystem.map_or(0, Filesystem::minimum_size))?;
+        let copy = Record { size: size + source.data_start(), ..source.copy(id, self.name.clone()) };
         let filesystem = self.access.resolve(&copy).map_err(|error| Error::UnfitSource(error.to_string()))?;
         let (parameters, sector_size) = (self.parameters.clone(), source.layout.sector_size);
         if parameters.sector_size.is_some_and(|wanted| wanted != sector_size) {
@@ -40,6 +45,8 @@ impl VolumeSpec {
             read_only: self.is_read_only,
             claim: parameters.claim,
             follows: parameters.follows,
+            limits: parameters.limits,
+            needs_new_id: copy.header.is_some() && copy.content == Content::Filesystem(Filesystem::Btrfs),
             ..copy
         })
     }
@@ -54,7 +61,9 @@ impl Node {
         };
         failpoint::reached("restore.filled");
         // A raw reader gets the very bytes of its source.
-        if draft.record.content == Content::Filesystem(Filesystem::Btrfs) && spec.access != Access::Raw {
+        let is_plain_btrfs =
+            draft.record.content == Content::Filesystem(Filesystem::Btrfs) && draft.record.header.is_none();
+        if is_plain_btrfs && spec.access != Access::Raw {
             draft.forget_progress()?;
             btrfs::renew_id(&draft.image)?;
         }

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::devices::shows;
-use super::{Access, Attachment, Capability, Error, Manner, Mode, Node, Result, Volume};
+use super::{Access, Attachment, Capability, Error, Manner, Mode, Node, Result, Secrets, Volume};
 use crate::block::mount::{Source, unmount};
-use crate::block::{self, Mount};
+use crate::block::{self, Limits, Mount};
 use crate::failpoint;
 use crate::os::{Context, if_exists};
 use crate::pool::ImageId;
@@ -18,14 +18,23 @@ pub(super) fn staging_point(id: ImageId, staging: &Path, access: Access) -> Path
 }
 
 impl Node {
-    pub async fn stage(self: &Arc<Self>, id: ImageId, staging: PathBuf, capability: Capability) -> Result<()> {
+    pub async fn stage(
+        self: &Arc<Self>,
+        id: ImageId,
+        staging: PathBuf,
+        capability: Capability,
+        secrets: Secrets,
+    ) -> Result<()> {
         self.change(id, move |volume| {
             let attaches = volume.node.settings.attach_on_stage;
             if attaches {
                 let Capability { access, multi_node, mode, .. } = capability;
                 volume.attach(Attachment { access, multi_node, read_only: multi_node && mode == Mode::Readers })?;
             }
-            let staged = volume.stage(&staging, capability);
+            let staged = volume.stage(&staging, capability, Some(&secrets));
+            if staged.is_err() && volume.node.devices.mounts(id)?.is_empty() {
+                _ = volume.node.devices.lock_and_unlimit(id);
+            }
             // No unstage follows a final error. A volume that is mounted refuses this, and stays.
             if staged.is_err() && attaches {
                 volume.undo_attach();
@@ -38,7 +47,12 @@ impl Node {
     /// Needs neither the record nor the pool, unless it also has to detach.
     pub async fn unstage(self: &Arc<Self>, id: ImageId, staging: PathBuf) -> Result<()> {
         let (turn, path) = (self.take_turn(id)?, staging.clone());
-        let turn = self.run(move |node| node.unmount_staged(id, &path).map(|()| turn)).await?;
+        let unmount = move |node: &Self| {
+            node.unmount_staged(id, &path)?;
+            // It may be staged at another path.
+            node.devices.mounts(id)?.is_empty().then(|| node.devices.lock_and_unlimit(id)).transpose().map(|_| turn)
+        };
+        let turn = self.run(unmount).await?;
         if !self.settings.attach_on_stage {
             return Ok(());
         }
@@ -83,7 +97,8 @@ impl Node {
 }
 
 impl Volume<'_> {
-    pub(super) fn stage(&mut self, staging: &Path, capability: Capability) -> Result<()> {
+    /// With no secrets, an encrypted volume has to be unlocked already.
+    pub(super) fn stage(&mut self, staging: &Path, capability: Capability, secrets: Option<&Secrets>) -> Result<()> {
         self.check_not_half_repaired()?;
         let Capability { access, mode, multi_node, mut options } = capability;
         let (id, holder) = (self.record.id, self.attachment(access)?);
@@ -94,16 +109,19 @@ impl Volume<'_> {
         if holder.read_only || mode == Mode::Readers {
             options.force_read_only();
         }
-        let device = match filesystem {
-            Some(filesystem) if holder.read_only => self.read_only_device(filesystem)?,
-            _ => self.device(holder.read_only)?,
+        let (pods, limits) = (&self.node.devices.pods, self.record.limits);
+        pods.check(limits)?;
+        let device = match secrets.filter(|_| holder.read_only) {
+            Some(secrets) => self.read_only_device(filesystem, secrets)?,
+            None => self.device(holder.read_only)?,
         };
 
         let point = staging_point(id, staging, access);
         let source = if filesystem.is_some() { Source::Filesystem } else { Source::Device }(device.number());
         if let Some(mount) = self.already_at(&point, &[source], options.is_read_only())? {
-            let grows = filesystem.filter(|_| !options.is_read_only());
-            return match grows.map(|filesystem| block::grow_online(filesystem, &mount, &device)) {
+            pods.set(device.number(), limits)?;
+            let (grows, disk) = (filesystem.filter(|_| !options.is_read_only()), self.disk(&device)?);
+            return match grows.map(|filesystem| block::grow_online(filesystem, &mount, &disk)) {
                 None | Some(Err(block::Error::OnlineGrowthRefused(_))) => Ok(()),
                 Some(grown) => Ok(grown?),
             };
@@ -111,10 +129,20 @@ impl Volume<'_> {
         if let Some(elsewhere) = self.node.devices.mount_besides(id, &[])? {
             return Err(Error::StillMounted(elsewhere));
         }
-        let mount = match filesystem {
-            Some(filesystem) => self.mount(filesystem, &device, &options)?,
-            None => Mount::of_device(&device, options.is_read_only())?,
+        // A kill may have left them on.
+        pods.set(device.number(), Limits::default())?;
+        let disk = match secrets.filter(|_| !holder.read_only) {
+            Some(secrets) => self.unlock(&device, secrets)?,
+            None => self.disk(&device)?,
         };
+        let mount = match filesystem {
+            Some(filesystem) if holder.read_only => Mount::new(filesystem, &disk, &options)?,
+            Some(filesystem) => self.mount(filesystem, &disk, &options)?,
+            None => Mount::of_device(&disk, options.is_read_only())?,
+        };
+        if !limits.is_none() {
+            pods.set(device.number(), limits)?;
+        }
         self.place(mount, &point, access)
     }
 

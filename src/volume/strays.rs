@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::devices::{in_kernel, is_anothers};
 use super::{Error, Node, Result};
 use crate::block::LoopNumber;
-use crate::pool::{ImageId, Pool};
+use crate::pool::{self, ImageId, Pool};
 
 #[derive(Serialize, Deserialize)]
 pub struct Stray {
@@ -27,9 +27,9 @@ impl Node {
             let releases = release.is_some();
             match self.in_turn(id, move |node, pool| node.judge_device(pool, id, number, releases)).await {
                 Ok(true) => strays.push(Stray { device: number.to_string(), image: id }),
-                // It is another driver's, or a call is at work on it.
+                // It is another driver's, or it cannot be judged at present.
                 Ok(false) | Err(Error::PoolAbsent { .. }) => {}
-                Err(Error::Busy(_)) if !releases => {}
+                Err(Error::Busy(_) | Error::Pool(pool::Error::DamagedRecord { .. })) if !releases => {}
                 Err(error) => return Err(error),
             }
         }

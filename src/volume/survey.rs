@@ -37,6 +37,16 @@ impl Scope {
 pub struct Survey {
     pub pools: Vec<PoolEntry>,
     pub images: Vec<Entry>,
+    /// The pools of which no image is left out.
+    pub listed: Vec<PoolId>,
+}
+
+impl Survey {
+    /// Each pool that is left out, and why.
+    pub fn gaps(&self) -> impl Iterator<Item = (&PoolEntry, &Ailment)> {
+        let unlisted = self.pools.iter().filter(|pool| pool.id.is_none_or(|id| !self.listed.contains(&id)));
+        unlisted.filter(|pool| pool.space.is_none()).filter_map(|pool| Some((pool, pool.ailment.as_ref()?)))
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -78,9 +88,10 @@ pub struct Entry {
 }
 
 impl Entry {
-    /// Whether this is its id, its name, or its claim as NAMESPACE/NAME.
+    /// Whether this is its id, its name or, unless it is a snapshot, its claim as NAMESPACE/NAME.
     pub fn is_called(&self, given: &str) -> bool {
-        let names = [Some(self.id.to_string()), Some(self.name.clone()), self.full_claim()];
+        let is_volume = self.id.kind == Kind::Volume || self.kept_until.is_some();
+        let names = [Some(self.id.to_string()), Some(self.name.clone()), self.full_claim().filter(|_| is_volume)];
         names.into_iter().flatten().any(|name| name.eq_ignore_ascii_case(given.trim()))
     }
 
@@ -108,7 +119,7 @@ impl Entry {
             claim: claim.map(|claim| claim.name),
             node: found.and_then(|record| Some(record.attachments().chain(&record.holders).next()?.node.clone())),
             pool: pool.into(),
-            size: found.map_or(0, |record| record.size),
+            size: found.map_or(0, |record| record.capacity()),
             allocated: *allocated.as_ref().unwrap_or(&0),
             used: None,
             state: state.into(),
@@ -127,6 +138,7 @@ type Troubles = [Option<Ailment>; 2];
 impl Node {
     /// Of a shared pool, it gives only the volumes that are attached here, unless `whole` names the pool.
     pub async fn survey(self: &Arc<Self>, scope: Scope, whole: &[PoolId]) -> Survey {
+        let is_whole = |pool: &PoolEntry| !pool.shared || pool.id.is_some_and(|id| whole.contains(&id));
         let of_slot = async |slot: &Arc<Slot>| {
             let (mut entry, troubles) = self.look_at(slot, Self::survey_pool).await.unwrap_or_else(|error| {
                 (PoolEntry { ailment: Some(error.into()), ..self.pool_entry(slot) }, Troubles::default())
@@ -134,8 +146,7 @@ impl Node {
             if entry.space.is_none() || scope == Scope::Pools {
                 return (entry, Vec::new());
             }
-            let (name, is_whole) =
-                (entry.name.clone(), !entry.shared || entry.id.is_some_and(|id| whole.contains(&id)));
+            let (name, is_whole) = (entry.name.clone(), is_whole(&entry));
             let list = move |node: &Self, pool: Result<Arc<Pool>>| {
                 let pool = pool?;
                 let ids = pool.ids(scope.kind(), None, usize::MAX).into_iter();
@@ -146,9 +157,11 @@ impl Node {
             let images = images.map_err(|error| (entry.space, entry.ailment) = (None, Some(error.into())));
             (entry, images.unwrap_or_default())
         };
-        let (pools, images): (_, Vec<_>) =
+        let (pools, images): (Vec<_>, Vec<_>) =
             join_all(self.slots.iter().map(|slot| of_slot(slot))).await.into_iter().unzip();
-        Survey { pools, images: images.concat() }
+        let listed =
+            pools.iter().filter(|pool| pool.space.is_some() && is_whole(pool)).filter_map(|pool| pool.id).collect();
+        Survey { pools, images: images.concat(), listed }
     }
 
     fn pool_entry(&self, slot: &Slot) -> PoolEntry {

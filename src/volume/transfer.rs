@@ -17,7 +17,7 @@ use crate::block::extents::{data_ranges, is_zero};
 use crate::failpoint;
 use crate::metrics::METRICS;
 use crate::os::Context;
-use crate::pool::{Draft, Image, ImageId, Lock, Pool, Record};
+use crate::pool::{self, Draft, Image, ImageId, Kind, Lock, Pool, Record};
 use crate::quantity::MIB;
 
 /// At most this much is sent again after an interruption.
@@ -190,6 +190,8 @@ impl Node {
         emit: impl Fn(Chunk) -> bool + Send + 'static,
     ) -> Result<()> {
         self.read_at_length(reading.id, move |node, pool| {
+            let generation = || (reading.id.kind == Kind::Volume).then(|| pool.generation(reading.id)).transpose();
+            let at_first = generation()?;
             let base = reading.base.map(|_| reading.open(pool, pool.base_of(reading.id))).transpose()?;
             let (base, source) = match (base, reading.ticket) {
                 (Some(base), None) => (None, base),
@@ -225,6 +227,9 @@ impl Node {
             }
             // A file that was deleted meanwhile just seems to have no more data.
             reading.check(pool)?;
+            if generation()? != at_first || record.has_joint_writers() {
+                return Err(pool::Error::Locked(reading.id).into());
+            }
             emit(Chunk::new(record.size, Bytes::new(), 0));
             Ok(())
         })

@@ -127,7 +127,7 @@ impl Node {
         self.create(id.pool, spec, None).await.map_err(at("made"))?;
         self.attach(id, Attachment { access, read_only: false, multi_node: false }).await.map_err(at("attached"))?;
         let capability = Capability { access, mode: Mode::Writers, multi_node: false, options: Default::default() };
-        self.stage(id, staging.clone(), capability.clone()).await.map_err(at("mounted"))?;
+        self.stage(id, staging.clone(), capability.clone(), Default::default()).await.map_err(at("mounted"))?;
         self.publish(id, staging.clone(), target.clone(), capability, false).await.map_err(at("published"))?;
         let path = target.join("data");
         let write = move |_: &Self| {

@@ -36,6 +36,7 @@ fn on_a_cluster_of_two_nodes() {
         volumes::pods_get_what_their_specs_ask_for,
         volumes::claims_grow_report_usage_and_go_where_there_is_room,
         operating::the_manuals_class_and_claim_work,
+        operating::the_resizer_applies_an_attributes_class,
         snapshots::snapshots_and_clones_are_restored_on_the_other_node,
         shared::a_pod_moves_between_nodes_and_fails_over_from_a_killed_one,
         mobility::a_database_stays_through_restarts_and_moves_on_a_drain,

@@ -16,6 +16,7 @@ pub fn volumes_are_mended_brought_in_and_outlive_the_control_plane(cluster: &mut
     cluster.install(SETTINGS);
     store(cluster, &["mistake", "orphan"], "node-a");
     a_dead_filesystem_is_reported_and_its_pod_comes_back(cluster);
+    eventually("the detaches", || (cluster.items(ATTACHMENTS).len() == 1).then_some(()));
     let said = cluster.follow("operating#Looking", 0, &[]);
     assert!(said.contains("mistake") && said.matches("snapshotted and deleted").count() == 2, "{said}");
     let scrape = format!("/api/v1/namespaces/bowline/pods/{}:9809/proxy/metrics", cluster.plugin_on("node-a"));
@@ -23,7 +24,7 @@ pub fn volumes_are_mended_brought_in_and_outlive_the_control_plane(cluster: &mut
         cluster.kubectl(&["get", "--raw", &scrape]).contains(r#"namespace="default",persistentvolumeclaim="mistake""#)
     );
 
-    cluster.kubectl(&["delete", "deployment/app", "pod/mistake", "pod/orphan", "--cascade=foreground"]);
+    cluster.kubectl(&["delete", "deployment/app", "--cascade=foreground"]);
     eventually("the detaches", || cluster.items(ATTACHMENTS).is_empty().then_some(()));
     assert!(
         cluster
@@ -32,11 +33,6 @@ pub fn volumes_are_mended_brought_in_and_outlive_the_control_plane(cluster: &mut
     );
     orphans_are_found_and_mistakes_undone(cluster);
     data_comes_in(cluster);
-    cluster
-        .shell("bowline volumes --deleted; bowline snapshots", &[])
-        .split_whitespace()
-        .filter(|word| word.starts_with("snap-"))
-        .for_each(|id| drop(cluster.shell(r#"bowline remove-orphan "$ID" --yes"#, &[("ID", id)])));
 
     let names = ["app", "mistake", "imported", "copied"];
     let volumes = names.map(|name| cluster.volume_of(name)["metadata"]["name"].clone());
@@ -44,6 +40,11 @@ pub fn volumes_are_mended_brought_in_and_outlive_the_control_plane(cluster: &mut
     cluster.install(super::volumes::CLASSES);
     assert_eq!(cluster.items(CLAIMS).len(), 0);
     cluster.follow("recovery#When the control plane is lost", 0, &[("NODES", "node-a node-b")]);
+    // The copy from before the repair, and the orphan that was kept.
+    let leftovers = cluster.shell("bowline volumes --deleted; bowline check", &[]);
+    for id in leftovers.split_whitespace().filter(|word| word.starts_with("snap-")) {
+        cluster.shell(r#"bowline remove-orphan "$ID" --yes"#, &[("ID", id)]);
+    }
     cluster.create(names.map(|name| pod(name, name, "")));
     for ((name, volume), text) in names.into_iter().zip(volumes).zip(["app", "mistake", "local", "mistake"]) {
         assert_eq!(cluster.exec(name, "cat /data/name"), text);
@@ -73,14 +74,29 @@ fn a_dead_filesystem_is_reported_and_its_pod_comes_back(cluster: &Kubernetes) {
     };
     let first = ready_besides("");
     cluster.exec(&first, "echo app | dd of=/data/name conv=fsync; sync /data");
-    let volume = cluster.volume_of("app")["metadata"]["name"].clone();
-    let shut_down =
-        format!("xfs_io -x -c shutdown /var/lib/kubelet/pods/*/volumes/*/{}/mount", volume.as_str().unwrap());
-    run(cluster.nodes[0].machine().command("sh").args(["-c", &shut_down]));
+    shut_down(cluster, "app");
     cluster.wait_for_event("app", "has shut down after an error");
     cluster.wait_for_event("app", &format!("evicted the pod {first}"));
     assert_eq!(cluster.exec(&ready_besides(&first), "touch /data/new; cat /data/name"), "app");
     cluster.wait_for_event("app", "well again");
+
+    // Nothing would replace this pod, so it stays.
+    shut_down(cluster, "orphan");
+    cluster.wait_for_event("orphan", "has shut down after an error");
+    let id = cluster.volume_of("mistake")["spec"]["csi"]["volumeHandle"].clone();
+    let image = crate::rig::file_in(&cluster.nodes[0].pool, id.as_str().unwrap(), "img");
+    let aside = cluster.nodes[0].pool.join("aside");
+    fs::hard_link(&image, &aside).and_then(|()| fs::remove_file(&image)).unwrap();
+    cluster.wait_for_event("mistake", "is missing");
+    fs::rename(aside, image).unwrap();
+    assert!(is_ready(&cluster.get(&format!("{PODS}/orphan")).unwrap()));
+    cluster.kubectl(&["delete", "pods", "orphan", "mistake"]);
+}
+
+fn shut_down(cluster: &Kubernetes, claim: &str) {
+    let volume = cluster.volume_of(claim)["metadata"]["name"].clone();
+    let script = format!("xfs_io -x -c shutdown /var/lib/kubelet/pods/*/volumes/*/{}/mount", volume.as_str().unwrap());
+    run(cluster.nodes[0].machine().command("sh").args(["-c", &script]));
 }
 
 fn orphans_are_found_and_mistakes_undone(cluster: &Kubernetes) {
@@ -114,6 +130,27 @@ fn data_comes_in(cluster: &Kubernetes) {
     // So that one is attached when the control plane goes.
     cluster.create([pod("imported", "imported", "")]);
     assert_eq!(cluster.exec("imported", "cat /data/name"), "local");
+}
+
+/// These nodes have cgroup v1, so what shows that the class has reached the node is that the node refuses the volume.
+pub fn the_resizer_applies_an_attributes_class(cluster: &mut Kubernetes) {
+    cluster.apply(&manual::blocks("limits", "yaml")[0]);
+    store(cluster, &["limited"], "node-a");
+    cluster.kubectl(&["delete", "pod", "limited"]);
+    eventually("the detach", || cluster.items(ATTACHMENTS).is_empty().then_some(()));
+    cluster.follow("limits", 0, &[("CLAIM", "limited")]);
+    cluster.wait_for(&format!("{CLAIMS}/limited"), |claim| {
+        claim["status"]["currentVolumeAttributesClassName"] == "modest"
+    });
+    let id = cluster.volume_of("limited")["spec"]["csi"]["volumeHandle"].clone();
+    let record = fs::read(crate::rig::file_in(&cluster.nodes[0].pool, id.as_str().unwrap(), "json")).unwrap();
+    let limits = bowline_csi::pool::Record::from_peer(&record).unwrap().limits;
+    assert_eq!([limits.read_iops, limits.write_iops, limits.read_bytes_per_second], [2000, 500, 100 << 20]);
+
+    cluster.apply(&manual::blocks("encryption", "yaml")[0]);
+    cluster.create([pod("limited", "limited", ""), claim("secret", "encrypted", "16Mi"), pod("secret", "secret", "")]);
+    cluster.wait_for_event("limited", "cannot enforce I/O limits");
+    assert_eq!(cluster.volume_of("secret")["spec"]["csi"]["nodeStageSecretRef"]["name"], "bowline-passphrase");
 }
 
 pub fn the_manuals_class_and_claim_work(cluster: &mut Kubernetes) {

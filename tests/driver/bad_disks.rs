@@ -200,7 +200,8 @@ fn a_filesystem_that_met_errors_and_a_device_without_direct_io_are_unwell() {
     sh!("chattr", "+i", rig.image(&btrfs));
     btrfs.write(1).unwrap_err();
     _ = rustix::fs::syncfs(fs::File::open(&btrfs.target).unwrap());
-    eventually("btrfs to give up", || (health(&btrfs) == "FilesystemReadOnly").then_some(()));
+    eventually("btrfs to give up", || (health(&btrfs) != "DirectIoLost").then_some(()));
+    assert_eq!(health(&btrfs), "FilesystemReadOnly");
 
     let reader = rig.claim("reader").create().with_flags(&["ro"]);
     reader.up();

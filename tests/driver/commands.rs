@@ -57,6 +57,7 @@ fn listings_cover_every_node_and_say_what_they_leave_out() {
     let partial = split.command(&["volumes"]).unwrap_err();
     assert!(partial.contains(&used.id) && partial.contains(r#"on node "node-b" is left out"#), "{partial}");
     assert!(row(&split.command(&["pools"]).unwrap(), "node-b").contains(&"PoolOutOfReach"));
+    assert!(split.command(&["repair", "shop/data"]).unwrap_err().contains("name it by its id"));
     assert!(split.command(&["check"]).unwrap_err().contains("cannot be checked"));
     assert!(split.command(&["doctor"]).unwrap_err().contains("see that its plugin runs"));
 }
@@ -119,7 +120,7 @@ fn check_finds_a_stray_device_and_releases_it_only_on_a_word() {
     assert!(refusal(&[&device]).contains("Add --yes"));
     assert!(refusal(&[other.attach().unwrap().to_str().unwrap(), "--yes"]).contains("not a stray"));
     assert!(refusal(&["one", "--yes"]).contains("without Kubernetes"));
-    assert!(refusal(&[&other.snapshot("monday").unwrap(), "--yes"]).contains("VolumeSnapshot"));
+    assert!(refusal(&[&other.snapshot("monday").unwrap(), "--yes"]).contains("without Kubernetes"));
     let opened = fs::File::open(&device).unwrap();
     assert!(refusal(&[&device, "--yes"]).contains("still in use"));
     drop(opened);

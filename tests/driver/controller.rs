@@ -85,7 +85,7 @@ fn parameters_forgive_case_and_space_and_name_the_nearest_key() {
     bad("sectorSize", "1024", "4096");
     bad("fsType", "xfs", "csi.storage.k8s.io/fstype");
     bad("mkfsOptions", "-l logdev=/dev/sda", "logdev");
-    bad("encrypted", "true", "encrypted");
+    bad("encrypted", "yes", "encrypted");
     refused(rig.claim("two").thin().with("PROVISIONING", "thick").try_create(), Code::InvalidArgument, "twice");
     refused(rig.claim("two").kind("ext3").try_create(), Code::InvalidArgument, r#"did you mean "ext4""#);
     refused(rig.claim("two").mode(Mode::MultiNodeMultiWriter).try_create(), Code::InvalidArgument, "ReadWriteOnce");

@@ -1,4 +1,4 @@
-//! Runs this very test program on an older kernel. That is also where ext4 is grown online.
+//! Runs this very test program on an older kernel. That is also where ext4 is grown online, and volumes are encrypted and limited.
 
 /// These say little about the kernel, and would take an hour on an emulated processor. `nfs` has a guest of its own.
 const LEFT_OUT: &[&str] = &[
@@ -25,7 +25,7 @@ const LEFT_OUT: &[&str] = &[
 fn the_integration_tests_pass_on_linux_6_1() {
     let only = std::env::var("BOWLINE_GUEST_TESTS").unwrap_or_default();
     crate::rig::guest::run(&format!(
-        "{} {only}",
+        "--include-ignored {} {only}",
         LEFT_OUT.iter().map(|module| format!("--skip={module} ")).collect::<String>()
     ));
 }

@@ -100,7 +100,7 @@ fn nothing_uses_a_volume_until_its_repair_has_ended() {
         "conv=notrunc,fsync"
     );
     assert!(rig.server.command(&["repair", "pvc-1"]).unwrap_err().contains("still damaged"));
-    assert_eq!(remove_copies(&rig), 4);
+    assert_eq!(remove_copies(&rig), 3);
     rig.claim("raw").kind("raw").up();
     assert!(rig.server.command(&["repair", "raw"]).unwrap_err().contains("no filesystem"));
 }
@@ -175,4 +175,36 @@ fn a_kept_volume_goes_when_its_time_is_up_and_a_full_disk_still_deletes() {
     rig.sandbox.fill(&rig.pool);
     volume.delete().unwrap();
     refused(volume.get(), Code::NotFound, "");
+}
+
+#[test]
+fn a_volume_that_had_moved_is_undeleted_where_it_was_and_a_shared_one_is_repaired_by_its_holder() {
+    let split = crate::rig::split::Split::on_disks([("xfs", GIB); 2], &["--keep-deleted=1h"]);
+    let moved =
+        split.on(1, &split.claim("one").size(16 * MIB).follows().of_claim("shop", "data").on("node-a").create());
+    moved.up();
+    moved.write(1).unwrap();
+    moved.remove();
+    let back = split.claim("").used_on("node-b").of_manifests(&split.controller.json(&["undelete", "shop/data"]));
+    let returned = split.on(0, &back);
+    returned.up();
+    returned.assert_holds(1);
+    drop((moved, back, returned, split));
+
+    let split = crate::rig::share::Share::Folder.split();
+    let shared = split.on(1, &split.claim("one").size(16 * MIB).create());
+    shared.up();
+    shared.unpublish().and_then(|()| shared.unstage()).unwrap();
+    assert!(split.command(&["repair", "one"]).unwrap().contains("Nothing was wrong"));
+}
+
+#[test]
+fn the_spare_can_take_a_damaged_records_place_and_never_allows_a_format() {
+    let mut rig = Rig::new();
+    let volume = rig.claim("one").size(16 * MIB).up();
+    volume.write(1).unwrap();
+    fs::copy(rig.file(&volume, "spare"), rig.file(&volume, "json")).unwrap();
+    rig.reboot();
+    volume.up();
+    volume.assert_holds(1);
 }

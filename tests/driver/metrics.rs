@@ -92,8 +92,34 @@ fn prometheus_answers_every_query_of_the_dashboard_and_the_rules() {
     sh!("xfs_io", "-x", "-c", "shutdown", volume.target);
     await_series(r#"ALERTS{alertname="BowlineVolumeUnhealthy", reason="FilesystemShutDown"}"#);
     prometheus.kill().and_then(|()| prometheus.wait()).unwrap();
+}
 
-    let (mut stream, mut answer) = (std::net::TcpStream::connect(TARGETS[0]).unwrap(), String::new());
-    stream.write_all(b"GET / HTTP/1.0\r\n\r\n").and_then(|()| stream.read_to_string(&mut answer)).unwrap();
-    assert!(answer.contains(" 404 "), "{answer}");
+#[test]
+fn a_volume_that_is_taken_from_under_its_pod_counts_as_a_fence() {
+    let mut split = crate::rig::share::Share::Folder.split().insistent();
+    for (node, address) in split.nodes.iter_mut().zip(TARGETS) {
+        node.arguments.push(format!("--metrics-address={address}"));
+        node.restart();
+    }
+    let old = split.claim("one").size(16 * MIB).up();
+    split.nodes[0].kill();
+    split.sandbox.drop_volumes();
+    split.command(&["force-detach", "one", "--yes"]).unwrap();
+    let new = split.on(1, &old);
+    new.up();
+    new.detach().unwrap();
+    let page = get(TARGETS[1], "/metrics");
+    assert!(
+        ["took_over", "shut_down"]
+            .iter()
+            .all(|action| page.contains(&format!("fences_total{{action=\"{action}\"}} 1\n"))),
+        "{page}"
+    );
+    assert!(get(TARGETS[1], "/").contains(" 404 "));
+}
+
+fn get(address: &str, path: &str) -> String {
+    let (mut stream, mut answer) = (std::net::TcpStream::connect(address).unwrap(), String::new());
+    write!(stream, "GET {path} HTTP/1.0\r\n\r\n").and_then(|()| stream.read_to_string(&mut answer)).unwrap();
+    answer
 }

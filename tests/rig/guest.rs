@@ -1,5 +1,5 @@
 //! Runs tests of the calling program on Debian's 6.1 kernel, in QEMU. Root has every capability there,
-//! and the kernel has NFS.
+//! and the kernel has NFS, device-mapper and cgroup v2.
 
 use std::fs;
 use std::path::Path;
@@ -7,7 +7,7 @@ use std::path::Path;
 use super::{Sandbox, names_in};
 use crate::{cmd, sh};
 
-const MODULES: [&str; 12] = [
+const MODULES: [&str; 15] = [
     "virtio_pci",
     "virtio_blk",
     "9pnet_virtio",
@@ -17,6 +17,9 @@ const MODULES: [&str; 12] = [
     "ext4",
     "xfs",
     "btrfs",
+    "ecb",
+    "xts",
+    "dm-crypt",
     "veth",
     "nfsd",
     "nfsv4",
@@ -35,6 +38,7 @@ mount 9p ro,trans=virtio,msize=524288,cache=loose host
 project=/host$(/busybox cat /project)
 /busybox mkdir /kept; /busybox mount -o bind "$project" /kept
 mount devtmpfs rw dev /dev; mount proc rw proc /proc; mount sysfs rw sys /sys; mount tmpfs rw tmp /tmp; mount tmpfs rw run /run
+mount cgroup2 rw cgroup2 /sys/fs/cgroup; echo +io +memory >/host/sys/fs/cgroup/cgroup.subtree_control
 mount ext4 rw /host/dev/vda /var/tmp
 /busybox mkdir -p "$project"; /busybox mount -o move /kept "$project"
 /busybox cp /job /host/run/job
@@ -57,6 +61,14 @@ fn modules_in_order(folder: &Path) -> Vec<String> {
 
 /// Asserts that the tests which `selection` picks pass, and gives what they printed.
 pub fn run(selection: &str) -> String {
+    let report = run_program(&format!("--test-threads=2 --color=never {selection}"));
+    let verdict = report.lines().find(|line| line.starts_with("test result: ok.") && !line.contains(" 0 passed"));
+    println!("on Linux 6.1: {}", verdict.unwrap_or_else(|| panic!("{report}")).trim_start_matches("test result: "));
+    report
+}
+
+/// Gives all that the calling program prints there.
+pub fn run_program(arguments: &str) -> String {
     let (sandbox, kernel) = (Sandbox::new(), Path::new(env!("CARGO_MANIFEST_DIR")).join("target/tools/kernel"));
     let version = names_in(&kernel.join("lib/modules")).pop().unwrap();
     assert!(version.starts_with("6.1."), "{version}");
@@ -68,10 +80,7 @@ pub fn run(selection: &str) -> String {
 
     let program = std::env::current_exe().unwrap();
     let settings = "PATH=/usr/sbin:/usr/bin:/sbin:/bin BOWLINE_IN_GUEST=1";
-    let job = format!(
-        "export {settings}\n'{}' --test-threads=2 --color=never {selection}\n/bin/busybox poweroff -f\n",
-        program.display()
-    );
+    let job = format!("export {settings}\n'{}' {arguments}\n/bin/busybox poweroff -f\n", program.display());
     for (name, text) in
         [("init", INIT), ("job", &job), ("project", env!("CARGO_MANIFEST_DIR")), ("modules", &files.join("\n"))]
     {
@@ -97,11 +106,20 @@ pub fn run(selection: &str) -> String {
     assert!(
         qemu.stdin(std::process::Stdio::null()).stdout(fs::File::create(&console).unwrap()).status().unwrap().success()
     );
-    let report = fs::read_to_string(console).unwrap();
-    let verdict = report.lines().find(|line| line.starts_with("test result: ok.") && !line.contains(" 0 passed"));
-    println!(
-        "on Linux {version}: {}",
-        verdict.unwrap_or_else(|| panic!("{report}")).trim_start_matches("test result: ")
-    );
-    report
+    fs::read_to_string(console).unwrap()
+}
+
+/// A cgroup in the guest.
+pub struct Cgroup(pub std::path::PathBuf);
+
+impl Cgroup {
+    pub fn new() -> Self {
+        assert!(is_inside(), "`guest` runs this test");
+        let folder = Path::new("/sys/fs/cgroup").join(uuid::Uuid::new_v4().to_string());
+        fs::create_dir(&folder).map(|()| Self(folder)).unwrap()
+    }
+
+    pub fn read(&self, file: &str) -> String {
+        fs::read_to_string(self.0.join(file)).unwrap()
+    }
 }

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use bowline_csi::block::LoopNumber;
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sched::{CloneFlags, unshare};
 
@@ -85,9 +86,13 @@ impl Sandbox {
         let all: Vec<_> = all
             .filter_map(|name| Some((Path::new("/dev").join(&name), PathBuf::from(backing(&name)?.trim_end()))))
             .collect();
+        let beneath = |file: &Path| Some(LoopNumber::beneath(file.file_name()?.to_str()?)?.path());
         let mut own: Vec<_> = all.iter().filter(|(_, file)| file.starts_with(self.root())).cloned().collect();
         own.extend(
-            all.iter().filter(|(_, file)| own.iter().any(|(lower, _)| lower == file)).cloned().collect::<Vec<_>>(),
+            all.iter()
+                .filter(|(_, file)| own.iter().any(|(lower, _)| Some(lower) == beneath(file).as_ref()))
+                .cloned()
+                .collect::<Vec<_>>(),
         );
         own
     }
@@ -132,6 +137,12 @@ pub fn tear_down(mounts: Vec<PathBuf>, devices: Vec<PathBuf>) {
         _ = cmd!("fsfreeze", "-u", point).output();
     }
     for device in devices.iter().rev() {
+        let holders = fs::read_dir(Path::new("/sys/block").join(device.file_name().unwrap()).join("holders"));
+        for name in
+            holders.into_iter().flatten().flatten().flat_map(|holder| fs::read_to_string(holder.path().join("dm/name")))
+        {
+            _ = cmd!("cryptsetup", "close", "--deferred", name.trim()).env("DM_DISABLE_UDEV", "1").output();
+        }
         _ = cmd!("losetup", "-d", device).output();
     }
     for point in mounts.iter().rev() {

@@ -3,10 +3,9 @@
 use super::{Sandbox, Server, tool};
 
 /// Why a spec may be skipped. Any other reason means that a capability was lost.
-const NOT_OFFERED: [&str; 6] = [
+const NOT_OFFERED: [&str; 5] = [
     // Snapshots can be restored anywhere, so they have no topology.
     "snapshot_accessibility_constraints",
-    "modify",
     "controllerlistvolumehealth",
     // These two are the alpha call by which a controller answers for a node.
     "controllergetnodeinfo",
@@ -23,6 +22,8 @@ pub fn run(sandbox: &Sandbox, controller: &Server, node: &Server, flags: &[&str]
     command.arg(format!("--csi.controllerendpoint={}", controller.socket.display()));
     command.arg(format!("--csi.mountdir={}", sandbox.path("kubelet/mount").display()));
     command.arg(format!("--csi.stagingdir={}", sandbox.path("kubelet/staging").display()));
+    std::fs::write(sandbox.path("limits.yaml"), "readIops: \"0\"").unwrap();
+    command.arg(format!("--csi.testvolumemutableparameters={}", sandbox.path("limits.yaml").display()));
     super::run(command.args(["--csi.testvolumesize=335544320", "--ginkgo.no-color", "--ginkgo.v"]).args(flags))
 }
 

@@ -12,6 +12,9 @@ use super::client::{Outcome, topology};
 use super::{Csi, MIB, NODE, Sandbox, noise, write_synced};
 use crate::call;
 
+/// Every stage call brings it, as under a class that has a secret.
+pub const PASSPHRASE: &str = "-correct \"horse\" $(battery) stäple";
+
 /// How far a volume has got.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub enum Level {
@@ -104,6 +107,10 @@ impl Claim {
         self.with("mobility", "follow")
     }
 
+    pub fn encrypted(self) -> Self {
+        self.with("encrypted", "true")
+    }
+
     pub fn thin(self) -> Self {
         self.with("provisioning", "thin")
     }
@@ -148,6 +155,7 @@ impl Claim {
             kind: self.kind.clone(),
             mode: self.mode,
             flags: Vec::new(),
+            secrets: vec![("passphrase", PASSPHRASE)],
             staging: folder.join("staging"),
             target: folder.join("target"),
             controller: self.csi.clone(),
@@ -172,6 +180,7 @@ pub struct Volume {
     pub kind: String,
     pub mode: Mode,
     pub flags: Vec<&'static str>,
+    pub secrets: Vec<(&'static str, &'static str)>,
     pub staging: PathBuf,
     pub target: PathBuf,
     pub controller: Csi,
@@ -207,6 +216,16 @@ impl Volume {
         Self { flags: flags.into(), ..self.clone() }
     }
 
+    pub fn with_secrets(&self, secrets: &[(&'static str, &'static str)]) -> Self {
+        Self { secrets: secrets.into(), ..self.clone() }
+    }
+
+    pub fn modify(&self, parameters: &[(&str, &str)]) -> Outcome {
+        let (volume_id, mutable_parameters) = (self.id.clone(), super::client::map(parameters));
+        let request = ControllerModifyVolumeRequest { volume_id, mutable_parameters, ..Default::default() };
+        call!(self.controller, controller.controller_modify_volume(request)).map(drop)
+    }
+
     pub fn attach(&self) -> Outcome<PathBuf> {
         self.attach_as(false)
     }
@@ -232,6 +251,7 @@ impl Volume {
             volume_id: self.id.clone(),
             staging_target_path: text(&self.staging),
             volume_capability: self.capability(),
+            secrets: super::client::map(&self.secrets),
             // A path from before a reboot, which the driver must not believe.
             publish_context: super::client::map(&[("devicePath", "/dev/loop0")]),
             ..Default::default()

@@ -75,6 +75,9 @@ spec:
             - {name: BOWLINE_{{ $setting }}, value: {{ join "," . | quote }}}
             {{- end }}
             {{- end }}
+            {{- with $.Values.node.podCgroup }}
+            - {name: BOWLINE_POD_CGROUP, value: {{ quote . }}}
+            {{- end }}
             - {name: BOWLINE_HOST_PID, value: "1"}
             - {name: BOWLINE_MAX_VOLUMES, value: {{ $.Values.node.maxVolumes | quote }}}
             - {name: BOWLINE_MAX_MOVES, value: {{ $.Values.node.maxMoves | quote }}}

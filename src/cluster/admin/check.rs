@@ -9,29 +9,39 @@ use crate::cluster::proto::StrayRequest;
 use crate::cluster::{Cluster, Error, Peer, Result};
 use crate::pool::{ImageId, Kind};
 use crate::quantity::Bytes;
-use crate::volume::{self, Entry, Finding, KEPT_BEFORE_REPAIR, Level, Scope, Stray, Survey};
+use crate::volume::{self, Entry, Finding, KEPT_BEFORE_REPAIR, Level, Scope, Stray};
 
 impl Cluster {
     pub(super) async fn check(&self) -> Result<Vec<Finding>> {
-        let (Survey { pools, images }, mut findings) = (self.survey(Scope::Volumes).await, Vec::new());
-        for (pool, ailment) in pools.iter().filter_map(|pool| Some((pool, pool.ailment.as_ref()?))) {
-            let subject = format!("{}/{}", pool.node, pool.name);
-            let unchecked = Finding::new(Level::Fault, subject, format!("cannot be checked: {}", ailment.message));
-            findings.extend(pool.space.is_none().then_some(unchecked));
-        }
-        for (node, Stray { device, image }) in self.strays().await {
-            let fix = format!("`bowline remove-orphan {device} --node {node}` releases it");
-            let message = format!("is a stray device: it maps {image}, and no attachment accounts for it; {fix}");
-            findings.push(Finding::new(Level::Fault, format!("{node}:{device}"), message));
+        let (survey, mut findings) = (self.survey(Scope::Volumes).await, Vec::new());
+        let unchecked = |subject, why: &str| Finding::new(Level::Fault, subject, format!("cannot be checked: {why}"));
+        findings
+            .extend(survey.gaps().map(|(pool, why)| unchecked(format!("{}/{}", pool.node, pool.name), &why.message)));
+        for (peer, strays) in self.strays().await {
+            let node = peer.name();
+            findings.extend(strays.as_ref().err().map(|error| unchecked(node.clone(), &error.to_string())));
+            for Stray { device, image } in strays.unwrap_or_default() {
+                let fix = format!("`bowline remove-orphan {device} --node {node}` releases it");
+                let message = format!("is a stray device: it maps {image}, and no attachment accounts for it; {fix}");
+                findings.push(Finding::new(Level::Fault, format!("{node}:{device}"), message));
+            }
         }
         let Some(kubernetes) = &self.kubernetes else { return Ok(findings) };
 
-        let volumes = kubernetes.volumes().await?;
+        let (images, volumes) = (survey.images, kubernetes.volumes().await?);
         let with_pv: HashSet<_> = volumes.iter().map(|volume| volume.id).collect();
         for image in images.iter().filter(|image| !with_pv.contains(&image.id)) {
             if !self.is_awaited(image).await? {
                 let fix = "`bowline pvs` on its node prints one, and `bowline remove-orphan` deletes the volume";
-                findings.push(Finding::new(Level::Fault, image.id, format!("{} has no PV; {fix}", describe(image))));
+                let is_rival = |other: &Entry| {
+                    other.id != image.id && image.claim.is_some() && other.full_claim() == image.full_claim()
+                };
+                let rival = if images.iter().any(is_rival) { ", and shares its claim with another volume" } else { "" };
+                findings.push(Finding::new(
+                    Level::Fault,
+                    image.id,
+                    format!("{} has no PV{rival}; {fix}", describe(image)),
+                ));
             }
         }
         let found: HashSet<_> = images.iter().map(|image| image.id).collect();
@@ -41,6 +51,13 @@ impl Cluster {
                     format!("has no volume: {} is in no pool; bring its disk back, or delete the PV", volume.id);
                 findings.push(Finding::new(Level::Fault, format!("pv/{}", volume.name), message));
             }
+        }
+        let snapshots = self.survey(Scope::Snapshots).await.images;
+        if let Ok(handles) = kubernetes.snapshot_handles().await {
+            findings.extend(snapshots.iter().filter(|image| !is_among(image, &handles)).map(|image| {
+                let message = format!("{} has no VolumeSnapshot; `bowline remove-orphan` deletes it", describe(image));
+                Finding::new(Level::Advice, image.id, message)
+            }));
         }
         Ok(findings)
     }
@@ -54,16 +71,17 @@ impl Cluster {
         Ok(kubernetes.unbound_claim(namespace, claim).await?.is_some_and(|uid| image.name.ends_with(&uid)))
     }
 
-    /// Each with its node.
-    async fn strays(&self) -> Vec<(String, Stray)> {
-        let question = |peer: Arc<Peer>| async move { ask!(peer, strays, StrayRequest::default()).await };
-        let answers = self.ask_all::<Vec<Stray>, _>(question).await.into_iter();
-        answers.flat_map(|(peer, strays)| strays.into_iter().flatten().map(move |stray| (peer.name(), stray))).collect()
+    async fn strays(&self) -> Vec<(Arc<Peer>, Result<Vec<Stray>>)> {
+        self.ask_all(|peer| async move { ask!(peer, strays, StrayRequest::default()).await }).await
     }
 
     /// Gives what is, or would be, done.
     pub(super) async fn release_stray(&self, device: &str, node: Option<&str>, is_confirmed: bool) -> Result<String> {
-        let (mut strays, node) = (self.strays().await, node.map(|node| self.spelling_of(node)));
+        let with_node = |(peer, strays): (Arc<Peer>, Result<Vec<_>>)| {
+            strays.into_iter().flatten().map(move |stray| (peer.name(), stray))
+        };
+        let mut strays: Vec<(_, Stray)> = self.strays().await.into_iter().flat_map(with_node).collect();
+        let node = node.map(|node| self.spelling_of(node));
         strays.retain(|(found, stray)| stray.device == device && node.as_ref().is_none_or(|node| node == found));
         let (node, image) = match &strays[..] {
             [] => return Err(volume::Error::NotStray(device.into()).into()),
@@ -77,7 +95,7 @@ impl Cluster {
         Ok(format!("{device} on {node}, which maps {image}; the image stays"))
     }
 
-    /// Deletes a volume with no PV, or a snapshot that Kubernetes never knew of. Gives what is, or would be, deleted.
+    /// Deletes a volume with no PV, or a snapshot that Kubernetes does not know. Gives what is, or would be, deleted.
     pub(super) async fn delete_orphan(&self, id: ImageId, is_confirmed: bool) -> Result<String> {
         let mut images = Vec::new();
         for scope in
@@ -88,8 +106,9 @@ impl Cluster {
         let Some(image) = images.pop() else { return self.get(id).await.and(Err(volume::Error::NotFound(id).into())) };
         let objection = match (id.kind, &self.kubernetes) {
             (Kind::Snapshot, _) if image.kept_until.is_some() || image.name.starts_with(KEPT_BEFORE_REPAIR) => None,
-            (Kind::Snapshot, _) => Some("delete its VolumeSnapshot instead".into()),
-            (Kind::Volume, None) => Some("without Kubernetes, nothing tells whether a volume is wanted".into()),
+            (_, None) => Some("without Kubernetes, nothing tells whether it is wanted".into()),
+            (Kind::Snapshot, Some(kubernetes)) => is_among(&image, &kubernetes.snapshot_handles().await?)
+                .then(|| "delete its VolumeSnapshot instead".into()),
             (Kind::Volume, Some(_)) if self.is_awaited(&image).await? => Some("its claim is waiting for it".into()),
             (Kind::Volume, Some(kubernetes)) => {
                 let mut names = kubernetes.volumes().await?.into_iter().map(|volume| (volume.name, volume.id));
@@ -104,8 +123,13 @@ impl Cluster {
             None if is_confirmed => self.delete_image(id).await?,
             None => {}
         }
-        Ok(format!("{id}, {}, with all its data", describe(&image)))
+        let fate = if id.kind == Kind::Volume { ", and its data unless its pool keeps deleted volumes" } else { "" };
+        Ok(format!("{id}, {}{fate}", describe(&image)))
     }
+}
+
+fn is_among(snapshot: &Entry, handles: &[ImageId]) -> bool {
+    handles.contains(&snapshot.id) || snapshot.source.is_some_and(|source| handles.contains(&source))
 }
 
 fn describe(image: &Entry) -> String {

@@ -1,5 +1,6 @@
 //! Repair, undelete and export, each passed to the node that has the image.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use tonic::{Code, Status};
 use super::proto::Piece;
 use super::{Unclaimed, from_json};
 use crate::cluster::peer::ask;
-use crate::cluster::proto::{Chunk, ImageRequest, PullRequest};
+use crate::cluster::proto::{Chunk, ImageRequest, PullRequest, RepairRequest};
 use crate::cluster::{Cluster, Error, Peer, Reach, Result};
 use crate::pool::{ImageId, Record};
 use crate::volume::{self, Repair, Scope};
@@ -18,11 +19,11 @@ use crate::volume::{self, Repair, Scope};
 const REPAIR_ATTEMPTS: usize = 20;
 
 impl Cluster {
-    pub(super) async fn repair(&self, id: ImageId) -> Result<Repair> {
+    pub(super) async fn repair(&self, id: ImageId, secrets: HashMap<String, String>) -> Result<Repair> {
         let mut attempts = 1..REPAIR_ATTEMPTS;
         loop {
             let peer = self.locate_holder(id).await?;
-            match ask!(peer, repair, ImageRequest { id: id.to_string() }).await {
+            match ask!(peer, repair, RepairRequest { id: id.to_string(), secrets: secrets.clone() }).await {
                 Err(error) if error.is(Code::Aborted) && attempts.next().is_some() => {}
                 outcome => return from_json(&outcome?.json),
             }
@@ -31,19 +32,7 @@ impl Cluster {
     }
 
     pub(super) async fn undelete(&self, given: &str) -> Result<Unclaimed> {
-        let mut kept = self.survey(Scope::Deleted).await.images;
-        let was_its_id = |id: ImageId| id.to_string().eq_ignore_ascii_case(given.trim());
-        kept.retain(|image| image.is_called(given) || image.source.is_some_and(was_its_id));
-        let image = match &kept[..] {
-            [] => return Err(Error::NotKept(given.into())),
-            [only] => only,
-            all => {
-                return Err(Error::Ambiguous {
-                    given: given.into(),
-                    ids: all.iter().map(|image| image.id.to_string()).collect(),
-                });
-            }
-        };
+        let image = self.only_one(Scope::Deleted, given).await?.ok_or_else(|| Error::NotKept(given.into()))?;
         // Its own pool can tell an undelete that was cut off from another volume.
         if self.resolve(&image.name).await.is_ok_and(|found| self.members.pool_of(found.image.id) != image.id.pool) {
             return Err(volume::Error::NameTaken { name: image.name.clone(), difference: "other data".into() }.into());

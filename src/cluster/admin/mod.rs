@@ -20,7 +20,7 @@ use super::kubernetes::PoolNote;
 use super::wire::{from_json, to_json};
 use super::{Cluster, Error, Located, Reach, Result, Tls};
 use crate::pool::{ImageId, Key, Kind, PoolId, Record};
-use crate::volume::{Manner, Scope};
+use crate::volume::{Entry, Manner, Scope};
 
 pub mod proto {
     tonic::include_proto!("bowline.admin.v1");
@@ -74,13 +74,8 @@ impl Cluster {
     async fn resolve(&self, given: &str) -> Result<Located> {
         let given = given.trim().to_ascii_lowercase();
         if given.contains('/') {
-            let mut volumes = self.survey(Scope::Volumes).await.images;
-            volumes.retain(|volume| volume.is_called(&given));
-            return match &volumes[..] {
-                [] => Err(Error::NoSuchVolume(given)),
-                [only] => self.get(only.id).await,
-                all => Err(Error::Ambiguous { given, ids: all.iter().map(|volume| volume.id.to_string()).collect() }),
-            };
+            let found = self.only_one(Scope::Volumes, &given).await?;
+            return self.get(found.ok_or(Error::NoSuchVolume(given))?.id).await;
         }
         let key = Key::of(&given);
         if let Some(id) = ImageId::parse(Kind::Volume, &given).or_else(|| self.members.guest_with(key)) {
@@ -93,17 +88,41 @@ impl Cluster {
         answer.unwrap_or(Err(Error::NoSuchVolume(given)))
     }
 
-    /// The same, for a snapshot too.
+    /// The same or, failing that, a deleted volume or a snapshot.
     async fn resolve_image(&self, given: &str) -> Result<ImageId> {
         if let Ok(id) = given.trim().to_ascii_lowercase().parse() {
             return Ok(id);
         }
-        match self.resolve(given).await {
-            Err(unknown @ Error::NoSuchVolume(_)) => {
-                let snapshots = self.survey(Scope::Snapshots).await.images;
-                snapshots.iter().find(|found| found.is_called(given)).map(|found| found.id).ok_or(unknown)
+        let unknown = match self.resolve(given).await {
+            Err(unknown @ Error::NoSuchVolume(_)) => unknown,
+            found => return Ok(found?.image.id),
+        };
+        for scope in [Scope::Deleted, Scope::Snapshots] {
+            if let Some(found) = self.only_one(scope, given).await? {
+                return Ok(found.id);
             }
-            found => Ok(found?.image.id),
+        }
+        Err(unknown)
+    }
+
+    /// The image that is called so. While a pool is silent, only an id is sure to mean one.
+    async fn only_one(&self, scope: Scope, given: &str) -> Result<Option<Entry>> {
+        let (survey, id) = (self.survey(scope).await, given.trim().to_ascii_lowercase().parse().ok());
+        let was_it = |image: &Entry| scope == Scope::Deleted && id.is_some() && image.source == id;
+        let meant: Vec<_> = survey.images.iter().filter(|image| image.is_called(given) || was_it(image)).collect();
+        match (&meant[..], survey.gaps().next().filter(|_| id.is_none() || meant.is_empty())) {
+            (_, Some((pool, why))) => Err(Error::Refused {
+                code: Code::Unavailable,
+                message: format!(
+                    "{given:?} may be in pool {:?} on {:?}: {}; name it by its id",
+                    pool.name, pool.node, why.message
+                ),
+            }),
+            ([] | [_], None) => Ok(meant.first().copied().cloned()),
+            (all, None) => Err(Error::Ambiguous {
+                given: given.into(),
+                ids: all.iter().map(|image| image.id.to_string()).collect(),
+            }),
         }
     }
 
@@ -197,8 +216,9 @@ impl proto::admin_server::Admin for AdminService {
         Ok(Response::new(proto::Step { subject, ..Default::default() }))
     }
 
-    async fn repair(&self, request: Request<proto::Subject>) -> Reply<proto::Report> {
-        report(&self.cluster.repair(self.cluster.resolve(&request.get_ref().given).await?.image.id).await?)
+    async fn repair(&self, request: Request<proto::RepairRequest>) -> Reply<proto::Report> {
+        let proto::RepairRequest { given, secrets } = request.into_inner();
+        report(&self.cluster.repair(self.cluster.resolve(&given).await?.image.id, secrets).await?)
     }
 
     async fn undelete(&self, request: Request<proto::Subject>) -> Reply<proto::Report> {

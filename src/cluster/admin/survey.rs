@@ -48,11 +48,12 @@ impl Cluster {
             let request = Document::of(&(scope, speakers.get(&peer.key).cloned().unwrap_or_default()));
             async move { ask!(peer, survey, request).await }
         };
-        let (mut pools, mut images) = (Vec::new(), BTreeMap::<_, Entry>::new());
+        let (mut pools, mut listed, mut images) = (Vec::new(), Vec::new(), BTreeMap::<_, Entry>::new());
         for (peer, answer) in self.ask_all(question).await {
             let mut found = answer.unwrap_or_else(|error| silent_pools(&peer, &error.to_string()));
             self.leave_out_strangers(&peer, &mut found).await;
             pools.extend(found.pools);
+            listed.extend(found.listed);
             for image in found.images {
                 if !images.contains_key(&image.id) || image.node == peer.node() {
                     images.insert(image.id, image);
@@ -60,7 +61,7 @@ impl Cluster {
             }
         }
         pools.extend(self.pools_of_no_node(&pools).await);
-        Survey { pools, images: images.into_values().collect() }
+        Survey { pools, images: images.into_values().collect(), listed }
     }
 
     /// A node cannot know that its pool is a clone, or retired.
@@ -70,6 +71,7 @@ impl Cluster {
         {
             let report = self.describe(peer, None).await.ok();
             if let Some(problem) = report.and_then(|report| report.pool(&pool.name)?.problem.clone()) {
+                found.listed.retain(|id| Some(*id) != pool.id);
                 (pool.id, pool.space, pool.ailment) = (None, None, Some(Ailment::out_of_reach(problem)));
                 found.images.retain(|image| image.pool != pool.name);
             }
@@ -110,7 +112,7 @@ impl Cluster {
                 "no node plugin runs; look at the DaemonSet's events",
             ));
         }
-        let Survey { pools, images } = self.survey(Scope::Ailing).await;
+        let Survey { pools, images, .. } = self.survey(Scope::Ailing).await;
         for pool in pools.into_iter().filter(|pool| pool.space.is_none()) {
             let subject = format!("{}/{}", pool.node, pool.name);
             let is_news =
@@ -142,5 +144,5 @@ fn silent_pools(peer: &Peer, why: &str) -> Survey {
         ..unknown.clone()
     };
     let pools = peer.report().map(|report| report.pools.iter().map(entry).collect());
-    Survey { pools: pools.unwrap_or_else(|| vec![unknown]), images: Vec::new() }
+    Survey { pools: pools.unwrap_or_else(|| vec![unknown]), ..Survey::default() }
 }

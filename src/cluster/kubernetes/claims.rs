@@ -1,12 +1,14 @@
-//! What the controller asks about a claim, tells it, and does to its pods.
+//! What the controller asks about claims and snapshots, tells a claim, and does to its pods.
 
 use k8s_openapi::api::core::v1::{Event, PersistentVolumeClaim, Pod};
 use k8s_openapi::jiff::Timestamp;
+use kube::api::{Api, ApiResource, GroupVersionKind};
 use serde_json::{Value, json};
 
 use super::view::{self, ClaimName, Volume};
-use super::{Kubernetes, Result, bounded, is_object_name, list, text};
+use super::{Kubernetes, Objects, Result, bounded, is_object_name, list, text};
 use crate::DRIVER_NAME;
+use crate::pool::ImageId;
 
 impl Kubernetes {
     /// The claim's uid, if it exists and has no PV yet.
@@ -16,6 +18,20 @@ impl Kubernetes {
         }
         let claim = self.within::<PersistentVolumeClaim>(Some(namespace)).get(name).await?;
         Ok(claim.filter(|claim| claim["spec"]["volumeName"].is_null()).and_then(|claim| text(&claim, "/metadata/uid")))
+    }
+
+    /// The snapshots that Kubernetes has, and the sources of those that it is still waiting for.
+    pub(in crate::cluster) async fn snapshot_handles(&self) -> Result<Vec<ImageId>> {
+        let kind = GroupVersionKind::gvk("snapshot.storage.k8s.io", "v1", "VolumeSnapshotContent");
+        // Where there are no such objects, the chart grants no right to ask for them.
+        if !bounded(self.client.list_api_groups()).await?.groups.iter().any(|group| group.name == kind.group) {
+            return Ok(Vec::new());
+        }
+        let read = |content: &Value| {
+            let places = ["/status/snapshotHandle", "/spec/source/snapshotHandle", "/spec/source/volumeHandle"];
+            places.into_iter().find_map(|place| text(content, place))?.parse().ok()
+        };
+        Objects(Api::all_with(self.client.clone(), &ApiResource::from_gvk(&kind))).list("", read).await
     }
 
     /// Posts an Event on a PV's claim, if it has one.

@@ -18,7 +18,7 @@ pub fn persistent_volume(record: &Record, reach: &Reach, storage_class: &str, ac
     let name = if is_object_name(&record.name) { record.name.clone() } else { record.id.to_string() };
     let filesystem = record.filesystem();
     let mut spec = json!({
-        "capacity": {"storage": record.size.to_string()},
+        "capacity": {"storage": record.capacity().to_string()},
         "accessModes": [if record.read_only { "ReadOnlyMany" } else { access_mode }],
         "volumeMode": if filesystem.is_some() { "Filesystem" } else { "Block" },
         "persistentVolumeReclaimPolicy": "Retain",
