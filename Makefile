@@ -16,7 +16,7 @@ test: root
 	tests/tools/install-check.sh
 
 bench: root
-	$(SETUP) driver bench cluster
+	$(SETUP) driver tests bench cluster
 	cargo bench --locked --bench bench -- $(ONLY)
 
 soak: root

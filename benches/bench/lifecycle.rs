@@ -8,11 +8,12 @@ use linux_raw_sys::loop_device as lo;
 use nix::libc::ioctl;
 use nix::mount::{MsFlags, mount, umount};
 
-use crate::rig::{GIB, Rig, write_synced};
+use crate::rig::split::Split;
+use crate::rig::{Claim, GIB, MIB, Rig, Sandbox, Server, write_synced};
 use crate::{cmd, in_turns, median, sh, timed, verdict};
 
 const ROUNDS: usize = 101;
-const CALLS: [&str; 8] = ["create", "attach", "stage", "publish", "unpublish", "unstage", "detach", "delete"];
+pub const CALLS: [&str; 8] = ["create", "attach", "stage", "publish", "unpublish", "unstage", "detach", "delete"];
 
 pub fn run() {
     let rig = Rig::new();
@@ -23,7 +24,7 @@ pub fn run() {
     for filesystem in ["xfs", "ext4"] {
         let mut steps = [const { Vec::new() }; 8];
         let mut bowline = || {
-            let times = through_bowline(&rig, filesystem);
+            let times = through_bowline(&rig.claim("bench").kind(filesystem).size(GIB));
             steps.iter_mut().zip(times).for_each(|(samples, time)| samples.push(time));
             times.iter().sum()
         };
@@ -44,8 +45,42 @@ pub fn run() {
     println!("resident: {idle} KiB idle, {after} KiB after all this; under 12 MiB: {}", verdict(after < 12 * 1024));
 }
 
-fn through_bowline(rig: &Rig, filesystem: &str) -> [f64; 8] {
-    let (claim, mut made) = (rig.claim("bench").kind(filesystem).size(GIB), None);
+/// The same through a controller and a node, at other sizes, and a hundred at once.
+pub fn split() {
+    let split = Split::start(Sandbox::with_network(), &["--overcommit=1000"]);
+    let pool = format!("--pool=default={}", split.sandbox.path("whole").display());
+    let whole = Server::start(&split.sandbox, "whole", &["serve", "--node-id=node-a", "--overcommit=1000", &pool]);
+    let claims = |name: &str| [Claim::new(&whole.csi, &split.sandbox, name), split.claim(name).on("node-a")];
+    for (what, size, provisioning) in
+        [("1 GiB thick", GIB, "thick"), ("16 MiB thin", 16 * MIB, "thin"), ("1 TiB thin", 1024 * GIB, "thin")]
+    {
+        let [one, two] = claims("bench").map(|claim| claim.size(size).with("provisioning", provisioning));
+        let [one, two] =
+            in_turns(41, [&mut || through_bowline(&one).iter().sum(), &mut || through_bowline(&two).iter().sum()]);
+        println!(
+            "{what}: serve {one:.1} ms, controller and node {two:.1} ms, {:.2}x; at most 1.25x: {}",
+            two / one,
+            verdict(two / one <= 1.25)
+        );
+    }
+    let all: Vec<_> = (0..100).map(|nth| claims(&nth.to_string()).map(|claim| claim.size(16 * MIB))).collect();
+    let at_once = |which: usize| {
+        timed(|| {
+            std::thread::scope(|scope| {
+                all.iter().for_each(|both| _ = scope.spawn(move || through_bowline(&both[which])))
+            })
+        })
+    };
+    let mut in_a_row = || timed(|| all.iter().for_each(|both| _ = through_bowline(&both[0])));
+    let [one, two, row] = in_turns(3, [&mut || at_once(0), &mut || at_once(1), &mut in_a_row]);
+    println!(
+        "100 lives of 16 MiB at once: serve {one:.0} ms, controller and node {two:.0} ms; one after another {row:.0} ms"
+    );
+}
+
+/// The time of each of [`CALLS`].
+pub fn through_bowline(claim: &Claim) -> [f64; 8] {
+    let mut made = None;
     let create = timed(|| made = Some(claim.create()));
     let volume = made.unwrap();
     // Kubelet's job, as it is for the others.

@@ -4,9 +4,15 @@
 #[path = "../../tests/rig/mod.rs"]
 mod rig;
 
+mod commands;
+mod data;
+mod encrypted;
+mod fleet;
 mod kubernetes;
 mod lifecycle;
 mod moves;
+mod neighbours;
+mod scale;
 mod shared;
 mod snapshots;
 
@@ -15,6 +21,13 @@ use std::time::{Duration, Instant};
 type Part = (&'static str, fn());
 const PARTS: &[Part] = &[
     ("lifecycle", lifecycle::run),
+    ("split", lifecycle::split),
+    ("scale", scale::run),
+    ("neighbours", neighbours::run),
+    ("fleet", fleet::run),
+    ("data", data::run),
+    ("encrypted", encrypted::run),
+    ("commands", commands::run),
     ("reflink", snapshots::reflink),
     ("copy", snapshots::copy),
     ("transfer", snapshots::transfer),

@@ -190,13 +190,12 @@ impl Mount {
     }
 
     /// Whether it was mounted writable, and its filesystem has since turned read-only.
-    pub fn has_turned_read_only(&self) -> Result<bool> {
-        if !self.is_read_only()? {
-            return Ok(false);
-        }
-        let status =
-            rustix::fs::statx(&self.0, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID).doing("inspect the mount")?;
-        Ok(mount_table::own()?.iter().any(|entry| entry.id == status.stx_mnt_id && entry.is_writable))
+    pub fn has_turned_read_only(&self) -> bool {
+        let was_mounted_writable = || {
+            let id = rustix::fs::statx(&self.0, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID).ok()?.stx_mnt_id;
+            Some(mount_table::own().ok()?.iter().any(|entry| entry.id == id && entry.is_writable))
+        };
+        self.is_read_only().unwrap_or(false) && was_mounted_writable() == Some(true)
     }
 
     pub fn is_read_only(&self) -> Result<bool> {

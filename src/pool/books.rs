@@ -4,7 +4,7 @@
 //! being made, while it shares blocks with a copy, or on a filesystem that cannot reserve. The
 //! difference is debt, and is not offered again.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use parking_lot::{Mutex, RwLock};
 use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 
-use super::{Directory, ImageId, Part, Provisioning};
+use super::{Directory, ImageId, Part, PoolId, Provisioning};
 use crate::block::extents;
 
 /// The books of every filesystem that holds a pool, by device number or btrfs id.
@@ -37,12 +37,15 @@ pub(super) struct Disk {
 #[derive(Default)]
 pub(super) struct Books {
     pub promises: BTreeMap<ImageId, Promise>,
+    /// Those that are in transit, or in another pool than their ids name.
+    pub travellers: BTreeSet<ImageId>,
     pub totals: Totals,
     pub measured: Option<Instant>,
 }
 
 #[derive(Clone)]
 pub(super) struct Promise {
+    pub pool: PoolId,
     pub directory: Arc<Directory>,
     pub terms: Terms,
     /// The blocks that the image has to itself.
@@ -78,8 +81,30 @@ pub(super) struct Totals {
     pub thin_owned: i128,
 }
 
+impl Disk {
+    /// Looks again at the images that may have gained blocks since they were booked.
+    pub fn measure(&self) {
+        let mut books = self.books.lock();
+        books.measured = Some(Instant::now());
+        let may_change = |promise: &Promise| promise.debt() > 0 || promise.terms.provisioning == Provisioning::Thin;
+        let unsettled = books.promises.iter().filter(|(_, promise)| may_change(promise));
+        let unsettled: Vec<_> = unsettled.map(|(id, promise)| (*id, promise.clone())).collect();
+        drop(books);
+        for (id, before) in unsettled {
+            let after = before.clone().measured(id);
+            let mut books = self.books.lock();
+            if books.promises.get(&id).is_some_and(|now| (now.terms, now.owned) == (before.terms, before.owned)) {
+                books.set(id, Some(after));
+            }
+        }
+    }
+}
+
 impl Books {
     pub fn set(&mut self, id: ImageId, promise: Option<Promise>) {
+        self.travellers.remove(&id);
+        self.travellers
+            .extend(promise.iter().filter(|new| new.pool != id.pool || new.terms.transit.is_some()).map(|_| id));
         let old = match promise.clone() {
             Some(promise) => self.promises.insert(id, promise),
             None => self.promises.remove(&id),

@@ -126,7 +126,8 @@ impl Pool {
             network::check(path, mount.insert(found), &folders.turns()?)?;
         }
         let abilities = Mutex::new(Abilities::probe(&directory));
-        let (ledger, sharing) = (Ledger::new(disks, Arc::clone(&directory), settings)?, settings.sharing.clone());
+        let (ledger, sharing) =
+            (Ledger::new(disks, identity.id, Arc::clone(&directory), settings)?, settings.sharing.clone());
         let pool = Self { sharing, mount, identity, directory, ledger, abilities, unrecovered: Mutex::default() };
         let attached = pool.recover()?;
         Ok((pool, attached))

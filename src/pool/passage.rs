@@ -91,7 +91,7 @@ impl Pool {
     /// This does no I/O.
     pub fn travellers(&self) -> Travellers {
         let mut found = Travellers::default();
-        for (id, terms) in self.ledger.terms_where(|id, terms| id.pool != self.id() || terms.transit.is_some()) {
+        for (id, terms) in self.ledger.travellers() {
             if terms.transit.is_some() { &mut found.in_transit } else { &mut found.guests }.push(id);
             found.ahead.extend((terms.transit == Some(Transit::Ahead)).then_some(id));
         }

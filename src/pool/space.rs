@@ -13,13 +13,17 @@ use serde::{Deserialize, Serialize};
 
 use super::accounts::Accounts;
 use super::books::{Disk, Disks, Promise, Terms, Totals};
-use super::{Directory, Error, ImageId, Kind, Provisioning, Record, Result, Settings};
+use super::{Directory, Error, ImageId, Kind, PoolId, Provisioning, Record, Result, Settings};
 use crate::block::btrfs;
 use crate::os::{Context, patiently};
 use crate::quantity::{Bytes, MIB};
 
 /// Old measurements only ever understate the room, so reports may use them for this long.
 const MEASUREMENTS_LAST: Duration = Duration::from_secs(5);
+
+/// With more images than this, and so much room even by the old measurements, no report waits for new ones.
+const MEASURED_AT_ONCE: usize = 100;
+const PLENTY: u64 = 1024 * MIB;
 
 /// Space that volumes leave free.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -83,12 +87,13 @@ pub(super) struct Ledger {
     pub disk: Arc<Disk>,
     /// Set if the pool is shared.
     pub accounts: Option<Accounts>,
+    pool: PoolId,
     directory: Arc<Directory>,
     settings: Settings,
 }
 
 impl Ledger {
-    pub fn new(disks: &Disks, directory: Arc<Directory>, settings: &Settings) -> Result<Self> {
+    pub fn new(disks: &Disks, pool: PoolId, directory: Arc<Directory>, settings: &Settings) -> Result<Self> {
         let device = directory.handle.metadata().doing("inspect the pool")?.dev();
         // Each btrfs subvolume has a device number of its own.
         let device = btrfs::id_of(&directory.handle).unwrap_or(device.into());
@@ -96,6 +101,7 @@ impl Ledger {
         Ok(Self {
             disk: Arc::clone(disks.0.lock().entry(device).or_default()),
             accounts,
+            pool,
             directory,
             settings: settings.clone(),
         })
@@ -129,6 +135,12 @@ impl Ledger {
         wanted.map(|(id, promise)| (*id, promise.terms)).collect()
     }
 
+    pub fn travellers(&self) -> Vec<(ImageId, Terms)> {
+        let books = self.disk.books.lock();
+        let promises = books.travellers.iter().map(|id| (id, &books.promises[id]));
+        promises.filter(|(_, promise)| self.is_own(promise)).map(|(id, promise)| (*id, promise.terms)).collect()
+    }
+
     fn booked(&self, id: ImageId) -> Option<Promise> {
         self.disk.books.lock().promises.get(&id).cloned()
     }
@@ -155,7 +167,7 @@ impl Ledger {
     }
 
     pub fn nothing(&self) -> Promise {
-        Promise { directory: Arc::clone(&self.directory), terms: Terms::default(), owned: 0 }
+        Promise { pool: self.pool, directory: Arc::clone(&self.directory), terms: Terms::default(), owned: 0 }
     }
 
     /// An image that is never written is owed nothing.
@@ -257,7 +269,7 @@ impl Ledger {
         check().or_else(|_| {
             self.await_freeing();
             let _alone = self.disk.allocating.write();
-            self.measure();
+            self.disk.measure();
             check()
         })
     }
@@ -287,10 +299,24 @@ impl Ledger {
     pub fn room(&self) -> Result<Room> {
         self.catch_up()?;
         self.await_freeing();
-        if self.disk.books.lock().measured.is_none_or(|then| then.elapsed() > MEASUREMENTS_LAST) {
-            self.measure();
+        let (is_stale, is_large) = {
+            let mut books = self.disk.books.lock();
+            let is_stale = books.measured.is_none_or(|then| then.elapsed() > MEASUREMENTS_LAST);
+            books.measured = books.measured.filter(|_| !is_stale).or_else(|| Some(Instant::now()));
+            (is_stale, books.promises.len() > MEASURED_AT_ONCE)
+        };
+        let (room, disk) = (self.booked_room()?, Arc::clone(&self.disk));
+        match (is_stale, is_large && room.thick > PLENTY) {
+            (false, _) => Ok(room),
+            (true, true) => {
+                std::thread::spawn(move || disk.measure());
+                Ok(room)
+            }
+            (true, false) => {
+                disk.measure();
+                self.booked_room()
+            }
         }
-        self.booked_room()
     }
 
     pub fn space(&self) -> Result<Space> {
@@ -305,23 +331,6 @@ impl Ledger {
             thin_promised: promised(Provisioning::Thin),
             room,
         })
-    }
-
-    /// Looks again at the images that may have gained blocks since they were booked.
-    fn measure(&self) {
-        let mut books = self.disk.books.lock();
-        books.measured = Some(Instant::now());
-        let may_change = |promise: &Promise| promise.debt() > 0 || promise.terms.provisioning == Provisioning::Thin;
-        let unsettled = books.promises.iter().filter(|(_, promise)| may_change(promise));
-        let unsettled: Vec<_> = unsettled.map(|(id, promise)| (*id, promise.clone())).collect();
-        drop(books);
-        for (id, before) in unsettled {
-            let after = before.clone().measured(id);
-            let mut books = self.disk.books.lock();
-            if books.promises.get(&id).is_some_and(|now| (now.terms, now.owned) == (before.terms, before.owned)) {
-                books.set(id, Some(after));
-            }
-        }
     }
 
     /// The books' totals, the free space and the reserve.

@@ -29,10 +29,12 @@ pub struct Ailment {
 }
 
 const SHUT_DOWN: &str = "FilesystemShutDown";
+const READ_ONLY: &str = "FilesystemReadOnly";
 
 impl Ailment {
+    /// btrfs cannot shut down, and turns read-only instead.
     pub fn is_shutdown(&self) -> bool {
-        self.reason == SHUT_DOWN
+        [SHUT_DOWN, READ_ONLY].contains(&self.reason.as_str())
     }
 
     pub fn out_of_reach(message: String) -> Self {
@@ -49,7 +51,7 @@ impl From<Error> for Ailment {
             Error::Pool(pool::Error::ImageShort { .. }) => (Severity::DataLoss, "ImageShort"),
             Error::Pool(pool::Error::Overdrawn { .. }) => (Severity::Degraded, "PoolShortOfSpace"),
             Error::ShutDown => (Severity::Inaccessible, SHUT_DOWN),
-            Error::TurnedReadOnly => (Severity::Inaccessible, "FilesystemReadOnly"),
+            Error::TurnedReadOnly => (Severity::Inaccessible, READ_ONLY),
             Error::FoundDamage => (Severity::Degraded, "FilesystemErrors"),
             Error::HalfRepaired(_) => (Severity::Inaccessible, "RepairUnfinished"),
             Error::Buffered(_) => (Severity::Degraded, "DirectIoLost"),
@@ -93,8 +95,8 @@ impl Volume<'_> {
         let is_ext4 = self.record.content == Content::Filesystem(Filesystem::Ext4);
         for (path, source) in self.node.devices.mounts(self.record.id)?.into_iter().take(1) {
             match Mount::at(&path)?.filter(|_| matches!(source, Source::Filesystem(_))) {
+                Some((mount, _)) if mount.has_turned_read_only() => return Err(Error::TurnedReadOnly),
                 Some((mount, _)) if mount.has_shut_down() => return Err(Error::ShutDown),
-                Some((mount, _)) if mount.has_turned_read_only()? => return Err(Error::TurnedReadOnly),
                 // Newer kernels refuse writes to such an ext4 without calling it read-only.
                 Some(_) if is_ext4 && Superblock::read(&self.disk(&device)?)?.is_some_and(|ext4| ext4.has_errors()) => {
                     return Err(Error::FoundDamage);

@@ -43,10 +43,13 @@ pub fn a_pod_moves_between_nodes_and_fails_over_from_a_killed_one(cluster: &mut 
 
     // Kubernetes would delete the pod itself, once it had found the node not ready.
     cluster.nodes[1].power_off();
-    cluster.kubectl(&["taint", "node", "node-b", "node.kubernetes.io/out-of-service=nodeshutdown:NoExecute"]);
+    cluster.follow("shared-pools#When a node fails", 0, &[("NODE", "node-b")]);
     cluster.kubectl(&["delete", "pod", "second", "--force", "--ignore-not-found"]);
     cluster.create([pod("third", "data", "node-a")]);
     assert_eq!(cluster.exec("third", "cat /data/log"), "first\nsecond");
+
+    let said = cluster.follow("shared-pools#When a node fails", 1, &[("NODE", "node-b"), ("PV", "default/data")]);
+    assert!(said.contains("does not hold"), "{said}");
 
     cluster.nodes[1].boot_with(mount);
     cluster.kubectl(&["taint", "node", "node-b", "node.kubernetes.io/out-of-service-"]);

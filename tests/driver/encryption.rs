@@ -88,6 +88,7 @@ fn every_kind_stays_encrypted_through_growth_copies_and_a_reboot() {
                 && volume.stats().unwrap()[0].total.cast_unsigned() <= larger
         );
         rig.reboot();
+        reader.unpublish().unwrap();
         volume.stage().and_then(|()| volume.publish()).unwrap();
         assert_marked(&volume);
         volume.unpublish().and_then(|()| volume.unstage()).unwrap();

@@ -154,5 +154,5 @@ fn an_ext4_with_recorded_errors_is_checked_before_it_is_mounted() {
     sh!("debugfs", "-w", "-R", "clri <2>", rig.image(&volume));
     sh!("debugfs", "-w", "-R", "ssv state 3", rig.image(&volume));
     volume.attach().unwrap();
-    refused(volume.stage(), Code::FailedPrecondition, "needs repair by hand");
+    refused(volume.stage(), Code::FailedPrecondition, "needs `bowline repair`");
 }

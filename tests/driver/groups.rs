@@ -1,15 +1,16 @@
 //! Group snapshots, across nodes.
 
-use std::process::{Child, Command, Stdio};
+use std::process::Stdio;
 
 use bowline_csi::cluster::proto::snapshot_request::Member;
 use bowline_csi::cluster::proto::{GroupStep, SnapshotRequest};
 
 use super::split::peer_client;
+use crate::rig::postgres::Postgres;
 use crate::rig::snapshot::member;
 use crate::rig::split::Split;
 use crate::rig::writer::{Writer, blocks_in};
-use crate::rig::{Code, GIB, MIB, Volume, eventually, refused, run};
+use crate::rig::{Code, GIB, MIB, eventually, refused, run};
 use crate::sh;
 
 #[test]
@@ -111,63 +112,13 @@ fn a_node_thaws_by_itself_when_the_controller_falls_silent_or_goes() {
     }
 }
 
-/// PostgreSQL, with its data on one volume and its write-ahead log on another.
-struct Postgres {
-    server: Child,
-}
-
-fn postgres(program: &str) -> Command {
-    let versions = std::path::Path::new("/usr/lib/postgresql");
-    let mut command = Command::new("setpriv");
-    command.args(["--reuid=postgres", "--regid=postgres", "--clear-groups", "--pdeathsig=QUIT"]).current_dir("/");
-    command.arg(versions.join(crate::rig::names_in(versions).pop().unwrap()).join("bin").join(program));
-    command
-}
-
-impl Postgres {
-    fn start(data: &Volume, log: &Volume) -> Self {
-        sh!("ln", "-sfn", log.target, data.target.join("pg_wal"));
-        sh!("rm", "-f", data.target.join("postmaster.pid"));
-        let mut command = postgres("postgres");
-        command.arg("-D").arg(&data.target).args(["-h", "127.0.0.1", "-k", ""]);
-        let database = Self { server: command.stderr(Stdio::null()).spawn().unwrap() };
-        eventually("PostgreSQL", || database.client("pg_isready").output().unwrap().status.success().then_some(()));
-        database
-    }
-
-    fn client(&self, program: &str) -> Command {
-        let mut command = postgres(program);
-        command.env("PGHOST", "127.0.0.1").env("PGUSER", "postgres");
-        command
-    }
-
-    fn ask(&self, query: &str) -> i64 {
-        run(self.client("psql").args(["-Atc", query])).parse().unwrap()
-    }
-}
-
-impl Drop for Postgres {
-    fn drop(&mut self) {
-        sh!("kill", "-QUIT", self.server.id().to_string());
-        self.server.wait().unwrap();
-    }
-}
-
 #[test]
 fn postgresql_recovers_from_a_group_snapshot_taken_under_pgbench() {
     let split = Split::on_disks([("xfs", 3 * GIB), ("ext4", 3 * GIB)], &[]);
     let [data, log] =
         [("data", "node-a"), ("log", "node-b")].map(|(name, node)| split.claim(name).size(400 * MIB).on(node).up());
     sh!("chmod", "a+rx", split.sandbox.root());
-    sh!("chown", "postgres:", data.target, log.target);
-    run(postgres("initdb")
-        .args(["--auth=trust", "--locale=C", "--data-checksums", "-D"])
-        .arg(&data.target)
-        .arg("-X")
-        .arg(&log.target));
-
-    let database = Postgres::start(&data, &log);
-    run(database.client("pgbench").args(["--initialize", "--quiet"]));
+    let database = Postgres::create(&data.target, &log.target, 1);
     let mut load = database
         .client("pgbench")
         .args(["--client=4", "--time=600"])
@@ -184,7 +135,7 @@ fn postgresql_recovers_from_a_group_snapshot_taken_under_pgbench() {
     load.wait().unwrap();
 
     let restore = |name, source| split.claim(name).size(400 * MIB).on("node-a").from(member(&group, source)).up();
-    let database = Postgres::start(&restore("data again", &data), &restore("log again", &log));
+    let database = Postgres::start(&restore("data again", &data).target, &restore("log again", &log).target);
     let sums = [
         "abalance) from pgbench_accounts",
         "tbalance) from pgbench_tellers",

@@ -8,6 +8,7 @@ pub mod kubernetes;
 pub mod link;
 pub mod manual;
 pub mod nfs;
+pub mod postgres;
 pub mod sandbox;
 pub mod sanity;
 pub mod server;

@@ -62,7 +62,7 @@ for purpose; do
       go_tools csi-sanity bin
       guest_kernel
       ;;
-    bench) packages glusterfs-server iproute2 openssh-client openssh-server procps rsync sqlite3 ;;
+    bench) packages openssh-client openssh-server rsync sqlite3 ;;
     cluster)
       packages etcd-server containerd runc containernetworking-plugins iptables busybox-static buildah mmdebstrap
       conda_tools helm kubernetes-helm actionlint
