@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 
 use crate::lifecycle::through_bowline;
 use crate::rig::{GIB, MIB, Rig, Volume};
-use crate::{median, timed};
+use crate::{median, sh, timed};
 
 const EXTENTS: u64 = 100_000;
 
@@ -44,6 +44,8 @@ pub fn run() {
         let snapshot = || volume.snapshot("snap").unwrap();
         beside("a slow mkfs", &|| drop(slow.up()));
         beside("100,000 extents: a snapshot", &|| drop(snapshot()));
+        let (image, copy) = (rig.image(&volume), rig.pool.join("copy"));
+        beside("100,000 extents: cp and sync", &|| drop([sh!("cp", image, copy), sh!("sync", copy)]));
         beside("100,000 extents: listing them", &|| {
             assert_eq!(rig.ranges(None, &snapshot(), 0, 0).unwrap().len() as u64, EXTENTS)
         });

@@ -16,6 +16,9 @@ pub const CHUNK: u64 = MIB;
 const ALIGNMENT: usize = 4096;
 /// Enough to keep a disk busy in both directions.
 const WORKERS: usize = 4;
+/// An image is in scraps if so many of its first ranges average less than this.
+const SAMPLE: usize = 1000;
+const SCRAP: usize = 64 * 1024;
 
 /// Up to a chunk of memory that is aligned for direct I/O.
 pub struct Buffer {
@@ -64,7 +67,7 @@ impl AsRef<[u8]> for Buffer {
 }
 
 fn length_of(chunk: &Range<u64>) -> usize {
-    usize::try_from(chunk.end - chunk.start).expect("a chunk fits in memory")
+    usize::try_from(chunk.end - chunk.start).expect("this is a 64-bit program")
 }
 
 /// A filesystem that cannot do direct I/O refuses this, and stays buffered.
@@ -92,12 +95,17 @@ pub fn data_size(file: &File, size: u64) -> io::Result<u64> {
 /// before each chunk, with how much has been taken in hand. Gives false if it said no.
 pub fn copy_data(source: &File, target: &File, size: u64, proceed: impl Fn(u64) -> bool + Sync) -> io::Result<bool> {
     go_direct(source);
-    go_direct(target);
+    // Scraps would each wait for the disk twice. The page cache gathers them, and allocates for all at once.
+    let sample: Vec<_> = data_ranges(source, 0..size).take(SAMPLE).collect::<io::Result<_>>()?;
+    let is_scraps = sample.len() == SAMPLE && sample.iter().map(length_of).sum::<usize>() < SAMPLE * SCRAP;
+    if !is_scraps {
+        go_direct(target);
+    }
     // Writes to space that is already allocated can run side by side.
     let allocate = |range: &io::Result<Range<u64>>| {
-        _ = range
-            .as_ref()
-            .map(|range| rustix::fs::fallocate(target, FallocateFlags::empty(), range.start, range.end - range.start));
+        if let (Ok(range), false) = (range, is_scraps) {
+            _ = rustix::fs::fallocate(target, FallocateFlags::empty(), range.start, range.end - range.start);
+        }
     };
     let queue = Mutex::new(Some((chunks(data_ranges(source, 0..size).inspect(allocate)), 0)));
     let work = || {

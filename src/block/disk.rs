@@ -11,7 +11,7 @@ use super::{LoopDevice, LoopNumber, Result, sys};
 use crate::os::{Context, patiently};
 
 /// How the names of the driver's mappings start. Others may be stacked on a raw volume too.
-pub(super) const MAPPING_PREFIX: &str = "bowline-";
+pub(super) const MAPPING_PREFIX: &str = "bowline-vol-";
 
 /// It is open, so its name cannot come to mean another.
 pub struct Disk {
@@ -22,8 +22,9 @@ pub struct Disk {
 
 /// The name that a device-mapper device was given, if it is one of the driver's.
 pub(super) fn mapping_name(device: &str) -> Option<String> {
-    let name = fs::read_to_string(format!("/sys/block/{device}/dm/name")).ok()?;
-    name.starts_with(MAPPING_PREFIX).then(|| name.trim_end().into())
+    let read = |attribute| fs::read_to_string(format!("/sys/block/{device}/dm/{attribute}")).ok();
+    let name = read("name").filter(|name| name.starts_with(MAPPING_PREFIX))?;
+    read("uuid")?.starts_with("CRYPT-LUKS2-").then(|| name.trim_end().into())
 }
 
 fn names_in(folder: impl AsRef<std::path::Path>) -> impl Iterator<Item = String> {
@@ -47,9 +48,13 @@ impl LoopNumber {
         self.mapping().unwrap_or_else(|| format!("loop{}", self.0))
     }
 
-    /// The size that its user sees.
+    /// An attribute of the device that its user sees.
+    pub(super) fn top_attribute(self, name: &str) -> Option<String> {
+        Some(fs::read_to_string(format!("/sys/block/{}/{name}", self.top())).ok()?.trim_end().into())
+    }
+
     pub fn usable_size(self) -> Option<u64> {
-        Some(fs::read_to_string(format!("/sys/block/{}/size", self.top())).ok()?.trim().parse::<u64>().ok()? * 512)
+        Some(self.top_attribute("size")?.parse::<u64>().ok()? * 512)
     }
 
     /// Sends to the image what its user has left in the cache.

@@ -14,8 +14,8 @@ pub enum Error {
          on a kernel with the loop module (`modprobe loop`)"
     )]
     NoLoopSupport(std::io::Error),
-    #[error("this node cannot decrypt, since it cannot open /dev/mapper/control: {0}; run `modprobe dm-crypt` there")]
-    NoDeviceMapper(std::io::Error),
+    #[error("this node cannot decrypt ({0}); run `modprobe dm-crypt` there")]
+    NoDeviceMapper(String),
     #[error(
         "this node cannot enforce I/O limits, since none of {0:?} has an io.max; it needs cgroup v2 with the io \
          controller, and --pod-cgroup if kubelet keeps its pods elsewhere"

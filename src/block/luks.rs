@@ -32,11 +32,15 @@ impl Passphrase {
         Ok(file.doing("pass the passphrase on")?)
     }
 
-    /// Runs a command that has to be given this. Gives false if it opens no key slot.
-    fn run(&self, words: &[&str]) -> Result<bool> {
+    /// Runs a command that has to be given this.
+    fn output(&self, words: &[&str]) -> Result<Output> {
         let file = self.in_file()?;
-        let output =
-            KEY_DERIVER.output(&[words, &[NO_LOCKS, "--batch-mode", "--key-file", &path_of(&file)]].concat())?;
+        KEY_DERIVER.output(&[words, &[NO_LOCKS, "--batch-mode", "--key-file", &path_of(&file)]].concat())
+    }
+
+    /// Gives false if it opens no key slot.
+    fn run(&self, words: &[&str]) -> Result<bool> {
+        let output = self.output(words)?;
         match output.status.code() {
             Some(0) => Ok(true),
             Some(WRONG_PASSPHRASE) => Ok(false),
@@ -47,7 +51,9 @@ impl Passphrase {
 
 /// Fails, naming the cause, on a kernel that cannot decrypt.
 pub fn check_supported() -> Result<()> {
-    File::open("/dev/mapper/control").map(drop).map_err(Error::NoDeviceMapper)
+    File::open("/dev/mapper/control")
+        .map(drop)
+        .map_err(|error| Error::NoDeviceMapper(format!("/dev/mapper/control: {error}")))
 }
 
 pub fn format(device: &LoopDevice, sector_size: u32, passphrase: &Passphrase) -> Result<()> {
@@ -63,18 +69,26 @@ pub fn format(device: &LoopDevice, sector_size: u32, passphrase: &Passphrase) ->
         &offset,
     ];
     // The whole of a larger area would be filled with noise. This one holds four slots.
-    passphrase.run(&[&layout[..], &["--key-size=512", "--luks2-keyslots-size=1M"], &DERIVATION].concat())?;
-    device.number.flush()
+    let output =
+        passphrase.output(&[&layout[..], &["--key-size=512", "--luks2-keyslots-size=1M"], &DERIVATION].concat())?;
+    if output.status.success() { device.number.flush() } else { Err(KEY_DERIVER.failure(output)) }
 }
 
 /// Gives false if the passphrase is wrong.
 pub fn open(device: &LoopDevice, label: &str, passphrase: &Passphrase, discards: bool) -> Result<bool> {
-    let (path, name) = (device.number.to_string(), format!("{MAPPING_PREFIX}{label}-{}", device.number.0));
+    let (path, name) = (
+        device.number.to_string(),
+        format!("{MAPPING_PREFIX}{}-{}", label.trim_start_matches("vol-"), device.number.0),
+    );
     // With its key in the keyring, the mapping could not grow without the passphrase.
     let mut words = vec!["open", &path, &name, "--type=luks2", "--disable-keyring"];
     words.extend(device.is_read_only().then_some("--readonly"));
     words.extend(discards.then_some("--allow-discards"));
-    passphrase.run(&words)
+    // The kernel loads the module at this first use, if it has it.
+    passphrase.run(&words).map_err(|error| match std::fs::metadata("/sys/module/dm_crypt") {
+        Err(_) => Error::NoDeviceMapper(error.to_string()),
+        Ok(_) => error,
+    })
 }
 
 /// Gives false if `known` is wrong.
@@ -85,10 +99,10 @@ pub fn add_passphrase(device: &LoopDevice, known: &Passphrase, new: &Passphrase)
     device.number.flush().map(|()| is_added)
 }
 
-/// Does nothing if it opens no slot.
-pub fn remove_passphrase(device: &LoopDevice, passphrase: &Passphrase) -> Result<()> {
-    passphrase.run(&["luksRemoveKey", &device.number.to_string()])?;
-    device.number.flush()
+/// Gives false if it opens no slot.
+pub fn remove_passphrase(device: &LoopDevice, passphrase: &Passphrase) -> Result<bool> {
+    let is_removed = passphrase.run(&["luksRemoveKey", &device.number.to_string()])?;
+    device.number.flush().map(|()| is_removed)
 }
 
 fn on_mapping(number: LoopNumber, words: &[&str]) -> Result<Option<Output>> {
@@ -117,12 +131,16 @@ pub fn close_when_unused(number: LoopNumber) -> Result<()> {
     failed.map_or(Ok(()), |failed| Err(CRYPTSETUP.failure(failed)))
 }
 
-/// The sector size of a LUKS2 image, if it is laid out as the driver's are.
+/// The sector size of a LUKS2 image, if it is laid out as the driver's are, and takes little more memory to unlock.
 pub fn sector_size_of(image: &File) -> Result<Option<u32>> {
     let output = CRYPTSETUP.output(&["luksDump", "--dump-json-metadata", NO_LOCKS, &path_of(image)])?;
     let header: serde_json::Value = serde_json::from_str(&output.text).unwrap_or_default();
     let data = &header["segments"]["0"];
-    let is_usual =
-        data["offset"] == HEADER_SIZE.to_string() && data["size"] == "dynamic" && data.get("integrity").is_none();
-    Ok([512, 4096].into_iter().find(|size| is_usual && data["sector_size"] == *size))
+    let is_usual = data["offset"].as_str() == Some(&HEADER_SIZE.to_string())
+        && data["size"] == "dynamic"
+        && data.get("integrity").is_none();
+    let mut slots = header["keyslots"].as_object().into_iter().flatten();
+    let is_frugal =
+        slots.all(|(_, slot)| slot["kdf"]["memory"].as_u64().is_none_or(|kibibytes| kibibytes <= 64 * 1024));
+    Ok([512, 4096].into_iter().find(|size| is_usual && is_frugal && data["sector_size"] == *size))
 }

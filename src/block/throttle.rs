@@ -38,9 +38,10 @@ impl PodCgroup {
         if limits.is_none() || self.file().is_some() { Ok(()) } else { Err(Error::NoIoController(self.0.clone())) }
     }
 
+    /// On an encrypted device they go on the mapping. Below that, most kernels no longer know whose a write is.
     pub fn set(&self, device: LoopNumber, limits: Limits) -> Result<()> {
         self.check(limits)?;
-        let (Some(file), Some(numbers)) = (self.file(), device.attribute("dev")) else { return Ok(()) };
+        let (Some(file), Some(numbers)) = (self.file(), device.top_attribute("dev")) else { return Ok(()) };
         // A write stalls the device, and gives it a throttle that costs a little on every request.
         let is_listed = |text: String| text.lines().any(|line| line.split(' ').next() == Some(&numbers));
         if limits.is_none() && !is_listed(fs::read_to_string(&file).doing(format_args!("read {file:?}"))?) {

@@ -15,6 +15,8 @@ use crate::os::{Context, if_exists};
 static FORMATTERS: Semaphore = Semaphore::const_new(8);
 static CHECKERS: Semaphore = Semaphore::const_new(2);
 static DERIVERS: Semaphore = Semaphore::const_new(2);
+/// These are small, and one on a hung pool should not keep others waiting.
+static MAPPERS: Semaphore = Semaphore::const_new(128);
 static COPIERS: Semaphore = Semaphore::const_new(4);
 
 #[derive(Clone, Copy)]
@@ -33,7 +35,7 @@ pub const RESIZE2FS: Tool = Tool { program: "resize2fs", package: "e2fsprogs", t
 pub const XFS_REPAIR: Tool = Tool { program: "xfs_repair", package: "xfsprogs", turns: &CHECKERS };
 pub const BTRFS: Tool = Tool { program: "btrfs", package: "btrfs-progs", turns: &CHECKERS };
 pub const BLKID: Tool = Tool { program: "blkid", package: "util-linux", turns: &FORMATTERS };
-pub const CRYPTSETUP: Tool = Tool { program: "cryptsetup", package: "cryptsetup", turns: &FORMATTERS };
+pub const CRYPTSETUP: Tool = Tool { program: "cryptsetup", package: "cryptsetup", turns: &MAPPERS };
 /// The same, when it is given a passphrase.
 pub const KEY_DERIVER: Tool = Tool { turns: &DERIVERS, ..CRYPTSETUP };
 pub const CP: Tool = Tool { program: "cp", package: "coreutils", turns: &COPIERS };

@@ -56,9 +56,8 @@ fn of_volume(error: &volume::Error) -> Code {
         Pool(error) => of_pool(error),
         Os(error) => of_os(error),
         TooSlow { .. } | Overran(_) | BeingWritten(_) | CalledOff | Sealed | ShutDown => Code::FailedPrecondition,
-        TurnedReadOnly | FoundDamage | Buffered(_) | HalfRepaired(_) | NoFilesystem | InUse | NotStray(_) => {
-            Code::FailedPrecondition
-        }
+        Relocked | TurnedReadOnly | FoundDamage | Buffered(_) | HalfRepaired(_) | NoFilesystem | InUse
+        | NotStray(_) => Code::FailedPrecondition,
         NoPassphrase
         | WrongPassphrase
         | CannotImport { .. }

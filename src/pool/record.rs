@@ -23,6 +23,11 @@ pub struct Record {
     /// Set if the image is encrypted. Then `size` includes the header, and `content` is what lies behind it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub header: Option<Header>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub passphrase_changed_at: Option<SystemTime>,
+    /// An encrypted volume has been mounted from a read-only device since it was last writable, so others can be too.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_prepared: bool,
     #[serde(default, skip_serializing_if = "Limits::is_none")]
     pub limits: Limits,
     /// A copy of an encrypted btrfs, which can get an id of its own only once it is unlocked.
@@ -185,6 +190,8 @@ impl Record {
             layout,
             content: Content::Blank,
             header: None,
+            passphrase_changed_at: None,
+            is_prepared: false,
             limits: Limits::default(),
             needs_new_id: false,
             holders: Vec::new(),
@@ -210,10 +217,11 @@ impl Record {
 
     /// The record for a copy of this image. What is true of the bytes goes with them.
     pub fn copy(&self, id: ImageId, name: String) -> Self {
-        let Self { content, header, needs_new_id, resizing, repairing, taken_at, .. } = *self;
+        let Self { content, header, passphrase_changed_at, needs_new_id, resizing, repairing, taken_at, .. } = *self;
         Self {
             content,
             header,
+            passphrase_changed_at,
             needs_new_id,
             resizing,
             repairing,

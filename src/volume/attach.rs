@@ -76,7 +76,11 @@ impl Volume<'_> {
     }
 
     fn make_way_for(&mut self, wanted: &Holder) -> Result<()> {
-        if let Some(holder) = self.live_holders().find(|holder| !go_together(holder, wanted)) {
+        // The first reader may have to write, and can do that only once it is staged and has the passphrase.
+        let is_unprepared = wanted.read_only && self.record.header.is_some() && !self.record.is_prepared;
+        if let Some(holder) =
+            self.live_holders().find(|holder| !go_together(holder, wanted) || is_unprepared && holder.read_only)
+        {
             return Err(Error::AttachedTo(holder.node.clone()));
         }
         if self.pool.is_shared() {
@@ -121,6 +125,7 @@ impl Volume<'_> {
                 record.content = Content::Raw;
             }
             record.holders.retain(|other| is_shared && other.node != holder.node);
+            record.is_prepared &= holder.read_only;
             record.holders.push(holder);
             record.passage = None;
         })

@@ -6,7 +6,7 @@ use super::{Error, Result, Volume};
 use crate::block::copy::{copy_data, data_size};
 use crate::block::freeze::{self, Frozen, WriteWatch};
 use crate::block::mount::Source;
-use crate::block::{Filesystem, LoopDevice, Mount, MountOptions, btrfs};
+use crate::block::{Filesystem, Limits, LoopDevice, Mount, MountOptions, btrfs};
 use crate::failpoint;
 use crate::metrics::METRICS;
 use crate::os::Context;
@@ -116,9 +116,13 @@ impl<'a> Cut<'a> {
     /// `is_alone` says that no other volume has to be caught at the same instant.
     fn hold_still(&mut self, deadline: Instant, is_alone: bool) -> Result<()> {
         let Some(device) = &self.device else { return Ok(()) };
+        if self.mount.is_some() {
+            // A freeze keeps writers waiting until all that is cached has been written.
+            self.source.node.devices.pods.set(device.number(), Limits::default())?;
+        }
         self.frozen = self.mount.as_ref().map(|mount| Frozen::new(mount, deadline)).transpose()?.flatten();
         if self.frozen.is_none() {
-            self.source.update(|record| record.frozen = false)?;
+            self.source.note_thawed()?;
         }
         failpoint::reached("cut.frozen");
         if self.frozen.is_none() && !(is_alone && self.reflinks()) {
@@ -207,6 +211,7 @@ pub(super) fn take_together(cuts: &mut [Cut], limit: Duration, mut barrier: Opti
     let were_held = thawed?;
     for cut in cuts.iter_mut().filter(|cut| cut.mount.is_some()) {
         let overrun = matches!(outcome, Err(Error::Overran(_))).then(|| Overrun { data, limit, at: SystemTime::now() });
+        cut.source.restore_limits()?;
         cut.source.update(|record| (record.frozen, record.overrun) = (false, overrun))?;
     }
     outcome.and(if were_held { Ok(()) } else { Err(Error::CalledOff) })
@@ -296,8 +301,13 @@ impl Volume<'_> {
             {
                 freeze::thaw(&mount)?;
             }
-            self.update(|record| record.frozen = false)?;
+            self.note_thawed()?;
         }
         Ok(())
+    }
+
+    fn note_thawed(&mut self) -> Result<()> {
+        self.restore_limits()?;
+        self.update(|record| record.frozen = false)
     }
 }

@@ -179,8 +179,8 @@ impl Devices {
     }
 
     pub fn release(&self, id: ImageId, number: LoopNumber) -> Result<()> {
-        luks::close(number)?;
         self.pods.set(number, Limits::default())?;
+        luks::close(number)?;
         self.supply.release(number)?;
         self.edit(id, |hints| hints.devices.retain(|known| *known != number));
         Ok(())
@@ -189,8 +189,8 @@ impl Devices {
     /// Undoes what staging did to the volume's device.
     pub fn lock_and_unlimit(&self, id: ImageId) -> Result<()> {
         for number in self.in_role(Role::Image(id)) {
-            luks::close_when_unused(number)?;
             self.pods.set(number, Limits::default())?;
+            luks::close_when_unused(number)?;
         }
         Ok(())
     }

@@ -62,7 +62,11 @@ impl Volume<'_> {
                 let is_open =
                     opens(passphrase)? || luks::add_passphrase(device, previous, passphrase)? && opens(passphrase)?;
                 failpoint::reached("passphrase.added");
-                is_open.then(|| luks::remove_passphrase(device, previous)).transpose()?.is_some()
+                if is_open && luks::remove_passphrase(device, previous)? {
+                    tracing::info!("the passphrase is changed");
+                    self.update(|record| record.passphrase_changed_at = Some(std::time::SystemTime::now()))?;
+                }
+                is_open
             }
         };
         failpoint::reached("mapping.opened");

@@ -150,6 +150,8 @@ pub enum Error {
          key \"passphrase\""
     )]
     NoPassphrase,
+    #[error("the volume has to be unlocked again; stop all its pods on this node, and wait for it to be detached")]
+    Relocked,
     #[error("the passphrase does not open this volume, which is untouched; if it was changed, add previousPassphrase")]
     WrongPassphrase,
     #[error("the volume is mounted; stop its pod first")]

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::slot::Slot;
 use super::{Error, Manner, Node, Result};
 use crate::block::mount::{Source, unmount_lazily};
-use crate::block::{self, Mount, freeze};
+use crate::block::{self, Limits, Mount, freeze};
 use crate::failpoint;
 use crate::metrics::METRICS;
 use crate::pool::{Departure, ImageId, Pool};
@@ -18,6 +18,7 @@ impl Node {
     /// Writes out what the volume's filesystem or device has cached, as far as that can be done.
     pub(super) fn flush(&self, id: ImageId) {
         for (path, source) in self.devices.mounts(id).unwrap_or_default() {
+            _ = source.device().map(|number| self.devices.pods.set(number, Limits::default()));
             match source {
                 Source::Device(number) => _ = number.flush(),
                 _ => _ = File::open(path).map(rustix::fs::syncfs),

@@ -45,7 +45,7 @@ impl Volume<'_> {
         let mut read_only = MountOptions::default();
         read_only.force_read_only();
         let needs_work = self.is_unformatted() || self.record.resizing || self.record.needs_new_id;
-        if !self.lacks_header() && !(needs_work && filesystem.is_some()) {
+        if !(self.lacks_header() || needs_work && filesystem.is_some()) {
             let device = self.device(true)?;
             if !self.node.devices.mounts(self.record.id)?.is_empty() {
                 return Ok(device);

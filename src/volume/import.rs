@@ -21,8 +21,8 @@ const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 /// How far ahead of a stream room is promised.
 const PROMISE_STEP: u64 = 64 * MIB;
 const HAS_CHANGED: &str = "it changed while it was being copied; stop whatever uses it, and try again";
-const CANNOT_ENCRYPT: &str =
-    "only a LUKS2 image with the usual 16 MiB header comes in encrypted; copy other data into a new claim with a pod";
+const CANNOT_ENCRYPT: &str = "only a LUKS2 image comes in encrypted, with the usual 16 MiB header and keys that take at \
+    most 64 MiB to derive (see `cryptsetup luksConvertKey`); copy other data into a new claim with a pod";
 const CALLED_OFF: &str = "the command was interrupted";
 
 pub struct Import {

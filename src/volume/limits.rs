@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use super::parameters::by_known_key;
-use super::{Error, Node, Result};
+use super::{Error, Node, Result, Volume};
 use crate::block::Limits;
 use crate::failpoint;
 use crate::pool::ImageId;
@@ -65,19 +65,26 @@ impl Node {
     /// Changes the record and, if the volume is staged here, its device.
     pub async fn modify(self: &Arc<Self>, id: ImageId, changes: LimitChanges) -> Result<()> {
         self.change(id, move |volume| {
-            let (limits, devices) = (changes.applied_to(volume.record.limits), &volume.node.devices);
-            let is_staged = !devices.mounts(id)?.is_empty();
-            if is_staged {
-                devices.pods.check(limits)?;
+            let limits = changes.applied_to(volume.record.limits);
+            if !volume.node.devices.mounts(id)?.is_empty() {
+                volume.node.devices.pods.check(limits)?;
             }
             if limits != volume.record.limits {
                 // What a move has sent so far has the old record.
                 volume.update(|record| (record.limits, record.passage) = (limits, None))?;
             }
             failpoint::reached("limits.recorded");
-            let device = if is_staged { volume.mapped_device()? } else { None };
-            Ok(device.map_or(Ok(()), |device| devices.pods.set(device.number(), limits))?)
+            volume.restore_limits()
         })
         .await
+    }
+}
+
+impl Volume<'_> {
+    /// Puts the record's limits in force, if the volume is staged.
+    pub(super) fn restore_limits(&self) -> Result<()> {
+        let devices = &self.node.devices;
+        let device = if devices.mounts(self.record.id)?.is_empty() { None } else { self.mapped_device()? };
+        Ok(device.map_or(Ok(()), |device| devices.pods.set(device.number(), self.record.limits))?)
     }
 }

@@ -68,11 +68,11 @@ impl Volume<'_> {
             self.node.unmount_staged(id, staging)?;
             // That frees the copies of the mount in other namespaces.
             remove_mount_point(staging)?;
-            if let Some(device) = self.mapped_device()?
-                && self.disk(&device)?.is_mounted()?
-            {
+            let device = self.mapped_device()?.ok_or_else(|| Error::NotStaged(staging.into()))?;
+            if self.disk_if_unlocked(&device)?.ok_or(Error::Relocked)?.is_mounted()? {
                 return Err(Error::ShutDown);
             }
+            drop(device);
             self.stage(staging, capability.clone(), None)?;
         }
         self.update(|record| record.restaging = false)

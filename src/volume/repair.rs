@@ -83,7 +83,8 @@ impl Volume<'_> {
         };
         let outcome = work();
         drop(disk);
-        self.node.devices.lock_and_unlimit(self.record.id).and(outcome)
+        // The publish that will stage it again brings no passphrase.
+        if self.record.restaging { outcome } else { self.node.devices.lock_and_unlimit(self.record.id).and(outcome) }
     }
 
     fn keep_copy(&mut self) -> Result<ImageId> {

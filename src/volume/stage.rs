@@ -140,6 +140,7 @@ impl Volume<'_> {
             Some(filesystem) => self.mount(filesystem, &disk, &options)?,
             None => Mount::of_device(&disk, options.is_read_only())?,
         };
+        self.update(|record| record.is_prepared |= record.header.is_some() && holder.read_only)?;
         if !limits.is_none() {
             pods.set(device.number(), limits)?;
         }

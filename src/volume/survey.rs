@@ -83,6 +83,8 @@ pub struct Entry {
     pub source: Option<ImageId>,
     pub taken_at: Option<String>,
     pub kept_until: Option<String>,
+    pub encrypted: bool,
+    pub passphrase_changed_at: Option<String>,
     pub io: Option<Counters>,
     pub ailment: Option<Ailment>,
 }
@@ -126,6 +128,8 @@ impl Entry {
             source: found.and_then(|record| record.source),
             taken_at: time(found.and_then(|record| record.taken_at)),
             kept_until: time(found.and_then(|record| record.kept_until)),
+            encrypted: found.is_some_and(|record| record.header.is_some()),
+            passphrase_changed_at: time(found.and_then(|record| record.passphrase_changed_at)),
             io: None,
             ailment: record.and(allocated).err().map(|error| Error::from(error).into()),
         }

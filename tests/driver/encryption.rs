@@ -146,7 +146,9 @@ fn only_the_passphrase_opens_it_and_it_can_be_changed_and_is_never_seen() {
         );
     }
 
-    // What is exported is ordinary LUKS2, and comes in again.
+    assert!(rig.server.json(&["volumes", "-ojson"])[0]["passphraseChangedAt"].is_string());
+
+    // An export is the stream that a transfer sends. It is ordinary LUKS2, and comes in again.
     volume.detach().unwrap();
     let [file, key] = ["out.img", "key"].map(|name| rig.sandbox.path(name));
     rig.server.command(&["export", "one", file.to_str().unwrap()]).unwrap();
@@ -171,21 +173,41 @@ fn it_changes_nodes_by_a_move_and_in_a_shared_pool() {
         let mut split = if is_shared { Share::Folder.split() } else { Split::new() };
         split.nodes.iter_mut().for_each(make_keys_cheap);
         let split = split.insistent();
-        let here = split.claim("one").size(16 * MIB).encrypted().follows().on("node-a").up();
+        let here = split
+            .claim("one")
+            .size(if is_shared { 300 * MIB } else { 16 * MIB })
+            .encrypted()
+            .follows()
+            .on("node-a")
+            .up();
         let there = split.on(1, &here);
         mark(&here);
-        // In the shared pool it is taken from under its pod.
         if is_shared {
-            here.detach().unwrap()
+            read_on_both_nodes(&split, &here.snapshot("monday").unwrap());
+            // It is taken from under its pod.
+            here.detach().unwrap();
         } else {
-            here.down()
+            split.command(&["move", "one", "--to=node-b"]).unwrap();
+            here.down();
         }
         there.up();
         assert_marked(&there);
-        // A transfer carries the image's bytes and no others.
         assert!(!has(&split.image(&there), MARKER) && mappings(&there) == 1);
         there.remove();
     }
+}
+
+/// The copy of a mounted xfs has a log to replay, which the first reader has to do alone.
+fn read_on_both_nodes(split: &Split, snapshot: &str) {
+    let copy = split.claim("copy").encrypted().from(snapshot).mode(Mode::MultiNodeReaderOnly).create();
+    let readers = [0, 1].map(|node| split.on(node, &copy));
+    readers[0].attach().unwrap();
+    refused(readers[1].attach(), Code::FailedPrecondition, "attached to node");
+    for reader in &readers {
+        reader.up();
+        assert_marked(reader);
+    }
+    readers.iter().for_each(Volume::down);
 }
 
 #[test]
@@ -204,6 +226,14 @@ fn many_unlock_at_once_in_little_memory() {
 #[ignore = "`guest` runs it"]
 fn a_kill_at_any_step_loses_neither_data_nor_passphrase() {
     let mut rig = rig();
+    let volume = rig.claim("filesystem").size(16 * MIB).encrypted().create();
+    fs::write(&rig.server.failpoint, "mkfs.finished").unwrap();
+    volume.attach().and_then(|_| volume.stage()).unwrap_err();
+    rig.server.restart();
+    volume.up();
+    mark(&volume);
+    volume.remove();
+
     let new = [("passphrase", "new"), ("previousPassphrase", PASSPHRASE)];
     for operation in ["format", "change the passphrase", "unstage", "expand"] {
         for step in 0.. {

@@ -1,6 +1,7 @@
 //! I/O limits. Only the guest has cgroup v2.
 
 use std::fs;
+use std::time::Duration;
 
 use crate::rig::guest::Cgroup;
 use crate::rig::split::Split;
@@ -56,6 +57,8 @@ fn fio_stays_within_a_tenth_of_each_limit_before_and_after_a_live_change() {
     by_size.request.mutable_parameters.insert("writeBytesPerSecond".into(), "1 Mi".into());
     let volumes = [by_count.up(), by_size.up()];
     volumes[1].write(1).unwrap();
+    let mapping = std::os::unix::fs::MetadataExt::rdev(&volumes[0].target.metadata().unwrap());
+    assert!(pods.read("io.max").contains(&format!("{}:{} ", rustix::fs::major(mapping), rustix::fs::minor(mapping))));
     assert_held_to(&pods, &volumes, [60.0, 40.0, 2097152.0, 1048576.0]);
     volumes[0].modify(&[("readIops", "30"), ("writeIops", "80")]).unwrap();
     volumes[1].modify(&[("readBytesPerSecond", "1M")]).unwrap();
@@ -79,14 +82,24 @@ fn limits_are_there_exactly_while_the_volume_is_staged_whatever_happens() {
     }
     let here = split.claim("one").size(16 * MIB).follows().on("node-a").with("writeIops", "100").up();
     assert_eq!(limits(), only(100));
+    fs::write(&split.nodes[0].failpoint, "cut.frozen").unwrap();
+    Volume { controller: here.controller.impatient(Duration::from_secs(60)), ..here.clone() }
+        .snapshot("monday")
+        .unwrap_err();
+    assert_eq!(limits(), [""; 0], "a freeze has to run free");
+    split.nodes[0].restart();
+    assert_eq!(limits(), only(100));
+    here.snapshot("monday").unwrap();
+    assert_eq!(limits(), only(100));
 
     // Each of these is killed at every step, and then repeated.
-    let steps: [(&dyn Fn(&Volume) -> bool, &[String]); 3] = [
-        (&|volume| volume.modify(&[("writeIops", "200")]).is_ok(), &only(200)),
-        (&|volume| volume.unstage().is_ok(), &[]),
-        (&|volume| volume.stage().is_ok(), &only(100)),
+    type Call = fn(&Volume) -> bool;
+    let steps: [(Call, &[String]); 3] = [
+        (|volume| volume.modify(&[("writeIops", "200")]).is_ok(), &only(200)),
+        (|volume| volume.unstage().is_ok(), &[]),
+        (|volume| volume.stage().is_ok(), &only(100)),
     ];
-    let patience = std::time::Duration::from_secs(60);
+    let patience = Duration::from_secs(60);
     let once =
         Volume { controller: here.controller.impatient(patience), node: here.node.impatient(patience), ..here.clone() };
     here.unpublish().unwrap();

@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
-# Builds the images that the cluster tests load, into target/images. None is pulled: the base is bootstrapped.
+# Builds the images that the cluster tests load, into target/images: `bowline`, or the `sidecars`.
+# None is pulled: the base is bootstrapped.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 images=$PWD/target/images
 mkdir -p "$images" target/installed
 # buildah's mounts stay in a namespace of their own.
-[[ ${1-} == inside ]] || exec unshare --mount "$0" inside
+[[ ${2-} == inside ]] || exec unshare --mount "$0" "$1" inside
 
 buildah() { command buildah --root "$images/store" --runroot "$images/run" --storage-driver overlay "$@"; }
 export BUILDAH_ISOLATION=chroot
@@ -24,8 +25,11 @@ single() {
   save "$name"
 }
 
-single busybox /bin/busybox --cmd "sleep infinity"
-for program in target/tools/sidecars/csi-*; do single "${program##*/}" "$program"; done
+if [[ $1 == sidecars ]]; then
+  single busybox /bin/busybox --cmd "sleep infinity"
+  for program in target/tools/sidecars/csi-*; do single "${program##*/}" "$program"; done
+  exit
+fi
 
 if ! has localhost/builder; then
   mmdebstrap --quiet --variant=apt --mode=root bookworm "$images/base.rootfs.tar"

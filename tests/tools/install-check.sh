@@ -17,7 +17,8 @@ git -C "$scratch/git" -c user.name=test -c user.email=test@localhost commit --qu
 
 check() {
   # The image has this code optimised. Here only its packaging is in question.
-  CARGO_TARGET_DIR=$PWD/target cargo install --locked --debug --quiet --force --root "$scratch" "$@"
+  CARGO_TARGET_DIR=$PWD/target cargo install --locked --debug --quiet --force --root "$scratch" "$@" \
+    --config profile.dev.package.bowline-csi.opt-level=0
   # A build without the feature has no fail points.
   if grep -q BOWLINE_FAILPOINT_FILE "$scratch/bin/bowline"; then exit 1; fi
   BOWLINE_UNDER_TEST=$scratch/bin/bowline cargo test --locked --features failpoints --test driver whole_life

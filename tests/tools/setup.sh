@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs what is missing for each purpose named: driver, lint, tests, bench or cluster. Needs Debian or a relative.
+# Installs what is missing for each purpose named: driver, lint, tests, bench, cluster or go. Needs Debian or a relative.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 tools=$PWD/target/tools
@@ -26,8 +26,8 @@ rust() {
 
 # Builds the programs that a folder's go.mod pins, into a folder of target/tools.
 go_tools() {
-  command -v go >/dev/null || packages golang-go
-  CGO_ENABLED=0 go -C "tests/tools/$1" build -ldflags=-s -o "$tools/$2/" tool ||
+  # Without inlining and debug data, and with fewer collections, they build much sooner.
+  CGO_ENABLED=0 GOGC=400 go -C "tests/tools/$1" build -gcflags='all=-l -dwarf=false' -ldflags='-s -w' -o "$tools/$2/" tool ||
     { echo "Building $1 takes Go 1.21 or later, which fetches the version that it needs." >&2; exit 1; }
 }
 
@@ -59,7 +59,7 @@ for purpose; do
     lint) rust; packages shellcheck; conda_tools helm kubernetes-helm actionlint ;;
     tests)
       packages attr bindfs busybox-static cryptsetup-bin fio git glusterfs-server iproute2 nfs-kernel-server postgresql procps prometheus qemu-system-x86 strace xz-utils
-      go_tools csi-sanity bin
+      command -v go >/dev/null || packages golang-go
       guest_kernel
       ;;
     bench) packages openssh-client openssh-server rsync sqlite3 ;;
@@ -67,9 +67,8 @@ for purpose; do
       packages etcd-server containerd runc containernetworking-plugins iptables busybox-static buildah mmdebstrap
       conda_tools helm kubernetes-helm actionlint
       conda_tools kubelet kubernetes-{server,node,client}=1.34
-      go_tools sidecars sidecars
-      tests/tools/images.sh
       ;;
+    go) go_tools csi-sanity bin; go_tools sidecars sidecars ;;
     *) echo "unknown purpose: $purpose" >&2; exit 2 ;;
   esac
 done
