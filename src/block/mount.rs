@@ -189,15 +189,6 @@ impl Mount {
         self.open_root().and_then(ask).is_err_and(|error| Errno::from_io_error(&error) == Some(Errno::IO))
     }
 
-    /// Whether it was mounted writable, and its filesystem has since turned read-only.
-    pub fn has_turned_read_only(&self) -> bool {
-        let was_mounted_writable = || {
-            let id = rustix::fs::statx(&self.0, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID).ok()?.stx_mnt_id;
-            Some(mount_table::own().ok()?.iter().any(|entry| entry.id == id && entry.is_writable))
-        };
-        self.is_read_only().unwrap_or(false) && was_mounted_writable() == Some(true)
-    }
-
     pub fn is_read_only(&self) -> Result<bool> {
         Ok(self.statistics()?.f_flag.contains(StatVfsMountFlags::RDONLY))
     }

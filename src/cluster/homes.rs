@@ -130,7 +130,7 @@ impl Cluster {
     pub(super) async fn delete_stranded(&self, id: ImageId, pool: PoolId) -> Result<()> {
         let peer = self.locate(pool).await?;
         if let Some(copy) = peer.find_copy(id).await?.0 {
-            super::moves::discard(&peer, pool, id, copy.record.ticket(), true).await?;
+            super::moves::discard(&peer, pool, id, copy.record.ticket(), super::moves::Leave::Settled).await?;
         }
         self.forget(id).await;
         Ok(())

@@ -308,7 +308,10 @@ impl peer_server::Peer for PeerService {
     }
 
     async fn discard(&self, request: Request<proto::CopyRequest>) -> Reply<proto::Outcome> {
-        self.answer(request, async |proto::CopyRequest { id, pool, ticket, is_settled, .. }| {
+        self.answer(request, async |proto::CopyRequest { id, pool, ticket, is_settled, stops, .. }| {
+            if stops {
+                self.node.stop_receiving(parse(&id)?);
+            }
             Ok(proto::Outcome { is_done: self.node.discard(parse(&pool)?, parse(&id)?, ticket, is_settled).await? })
         })
         .await

@@ -117,6 +117,10 @@ impl Node {
         .await
     }
 
+    pub fn stop_receiving(&self, id: ImageId) {
+        self.incoming.lock().get(&id).inspect(|incoming| incoming.stop.cancel());
+    }
+
     /// Removes the copy in transit that has this ticket, or none. `is_settled` says that the other end has been
     /// heard, which it takes to remove a copy that may be the only one. Gives false if that was in the way.
     pub async fn discard(
@@ -126,9 +130,6 @@ impl Node {
         ticket: Option<u64>,
         is_settled: bool,
     ) -> Result<bool> {
-        if !is_settled {
-            self.incoming.lock().get(&id).inspect(|incoming| incoming.stop.cancel());
-        }
         self.in_turn_at(pool, id, move |node, pool| {
             let found = pool.copy_record(id)?;
             let Some(record) = found.filter(|record| record.is_in_transit() && record.ticket() == ticket) else {

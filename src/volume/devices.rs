@@ -30,7 +30,8 @@ pub(super) struct Devices {
 #[derive(Clone, Default)]
 struct Hints {
     devices: Vec<LoopNumber>,
-    mounts: Vec<PathBuf>,
+    /// Each with whether it was made writable.
+    mounts: Vec<(PathBuf, bool)>,
 }
 
 /// A loop device's part in a volume, going by its backing file's name alone.
@@ -89,7 +90,7 @@ impl Devices {
             if let Some(id) = mount.loop_device().and_then(|number| volumes.get(&number))
                 && (mount.is_device_node() || mount.root == Path::new("/"))
             {
-                hints.entry(*id).or_default().mounts.push(mount.point);
+                hints.entry(*id).or_default().mounts.push((mount.point, mount.is_writable));
             }
         }
         Ok(Self { supply: LoopSupply::new()?, owner, pods, hints: Mutex::new(hints) })
@@ -195,21 +196,25 @@ impl Devices {
         Ok(())
     }
 
-    pub fn note_mount(&self, id: ImageId, path: &Path) {
-        self.edit(id, |hints| {
-            if !hints.mounts.iter().any(|known| known == path) {
-                hints.mounts.push(path.into());
-            }
+    pub fn note_mount(&self, id: ImageId, path: &Path, is_writable: bool) {
+        self.edit(id, |hints| match hints.mounts.iter_mut().find(|(known, _)| known == path) {
+            Some((_, was_writable)) => *was_writable = is_writable,
+            None => hints.mounts.push((path.into(), is_writable)),
         });
+    }
+
+    /// Whether the mount at `path` was made writable, and its filesystem has since turned read-only.
+    pub fn has_turned_read_only(&self, id: ImageId, path: &Path, mount: &Mount) -> bool {
+        self.hints(id).mounts.contains(&(path.into(), true)) && mount.is_read_only().unwrap_or(false)
     }
 
     /// Where the volume is staged or published.
     pub fn mounts(&self, id: ImageId) -> Result<Vec<(PathBuf, Source)>> {
         let mut live = Vec::new();
-        for path in self.hints(id).mounts {
+        for (path, _) in self.hints(id).mounts {
             match Mount::at(&path)? {
                 Some((_, source)) if shows(source, id) => live.push((path, source)),
-                _ => self.edit(id, |hints| hints.mounts.retain(|known| *known != path)),
+                _ => self.edit(id, |hints| hints.mounts.retain(|(known, _)| *known != path)),
             }
         }
         Ok(live)

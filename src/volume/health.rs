@@ -95,7 +95,9 @@ impl Volume<'_> {
         let is_ext4 = self.record.content == Content::Filesystem(Filesystem::Ext4);
         for (path, source) in self.node.devices.mounts(self.record.id)?.into_iter().take(1) {
             match Mount::at(&path)?.filter(|_| matches!(source, Source::Filesystem(_))) {
-                Some((mount, _)) if mount.has_turned_read_only() => return Err(Error::TurnedReadOnly),
+                Some((mount, _)) if self.node.devices.has_turned_read_only(self.record.id, &path, &mount) => {
+                    return Err(Error::TurnedReadOnly);
+                }
                 Some((mount, _)) if mount.has_shut_down() => return Err(Error::ShutDown),
                 // Newer kernels refuse writes to such an ext4 without calling it read-only.
                 Some(_) if is_ext4 && Superblock::read(&self.disk(&device)?)?.is_some_and(|ext4| ext4.has_errors()) => {

@@ -56,7 +56,7 @@ impl Volume<'_> {
     fn stage_afresh_if_broken(&mut self, staging: &Path, target: &Path, capability: &Capability) -> Result<()> {
         let id = self.record.id;
         let is_broken = match Mount::at(staging)?.filter(|(_, source)| shows(*source, id)) {
-            Some((staged, _)) => staged.has_shut_down() || staged.has_turned_read_only(),
+            Some((staged, _)) => staged.has_shut_down() || self.node.devices.has_turned_read_only(id, staging, &staged),
             // A kill may have come between the two steps below.
             None => self.record.restaging && capability.access != Access::Raw,
         };

@@ -160,7 +160,7 @@ impl Volume<'_> {
                 Err(Error::MountedDifferently { path: path.into(), read_only: !read_only })
             }
             Some((mount, _)) => {
-                self.node.devices.note_mount(self.record.id, path);
+                self.node.devices.note_mount(self.record.id, path, !read_only);
                 Ok(Some(mount))
             }
         }
@@ -168,7 +168,7 @@ impl Volume<'_> {
 
     /// Attaches `mount` at `path`, which is made if need be.
     pub(super) fn place(&self, mount: Mount, path: &Path, access: Access) -> Result<()> {
-        let existed = path.exists();
+        let (existed, is_writable) = (path.exists(), !mount.is_read_only()?);
         let made = match access {
             Access::Raw if existed && !path.is_dir() => Ok(()),
             Access::Raw => path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| File::create(path).map(drop)),
@@ -187,7 +187,7 @@ impl Volume<'_> {
             }
             return Err(error.into());
         }
-        self.node.devices.note_mount(self.record.id, path);
+        self.node.devices.note_mount(self.record.id, path, is_writable);
         failpoint::reached("mount.attached");
         Ok(())
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::rig::client::Outcome;
 use crate::rig::link::Link;
 use crate::rig::split::{NODES, Split};
-use crate::rig::{MIB, Volume, eventually};
+use crate::rig::{Code, MIB, Volume, eventually};
 
 /// Makes the attach call, and breaks the move at a step of the Nth process. Gives the fail point's last word.
 type Mishap<'a> = &'a dyn Fn(&mut Split, usize, u32, &Volume) -> (String, Outcome);
@@ -34,7 +34,7 @@ fn broken_anywhere(split: Split, sources: &[usize], is_copied_ahead: bool, misha
             here.up();
             if is_copied_ahead {
                 here.write(0).unwrap();
-                split.command(&["move", &volume.id, "--to", &there.node_id]).unwrap();
+                eventually("the copy", || split.command(&["move", &volume.id, "--to", &there.node_id]).ok());
             }
             here.write(1).unwrap();
             here.down();
@@ -43,7 +43,9 @@ fn broken_anywhere(split: Split, sources: &[usize], is_copied_ahead: bool, misha
             let (point, outcome) = mishap(&mut split, victim, step, &once);
             let was_broken = point.contains(" at ");
             println!("process {victim} {point}, then {}", if reverses { "reversed" } else { "repeated" });
-            assert!(was_broken || outcome.is_ok());
+            // It can meet the tidying of the last round, or a node that is not heard again yet.
+            let is_open = |status: &tonic::Status| matches!(status.code(), Code::Aborted | Code::Unavailable);
+            assert!(was_broken || outcome.as_ref().err().is_none_or(is_open), "{outcome:?}");
 
             let winner = if reverses { there.detach().map(|()| &here).unwrap() } else { &there };
             winner.up();
@@ -57,10 +59,11 @@ fn broken_anywhere(split: Split, sources: &[usize], is_copied_ahead: bool, misha
             split.await_images(NODES.map(|node| usize::from(node == winner.node_id)));
             winner.remove();
             split.assert_nothing_left();
-            if !was_broken {
+            if !was_broken && outcome.is_ok() {
                 break;
             }
-            breaks += 1;
+            breaks += usize::from(was_broken);
+            assert!(step < 100);
         }
     }
     assert!(breaks > 50 * sources.len());

@@ -9,7 +9,7 @@ mkdir -p "$images" target/installed
 [[ ${2-} == inside ]] || exec unshare --mount "$0" "$1" inside
 
 buildah() { command buildah --root "$images/store" --runroot "$images/run" --storage-driver overlay "$@"; }
-export BUILDAH_ISOLATION=chroot
+export BUILDAH_ISOLATION=chroot MAKEFLAGS=
 has() { buildah inspect --type image "$1" >/dev/null 2>&1; }
 save() { rm -f "$images/$1.tar" && buildah push --quiet "localhost/$1" "docker-archive:$images/$1.tar:localhost/$1:test"; }
 

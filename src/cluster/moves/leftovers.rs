@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use tonic::Code;
 
-use super::discard;
+use super::{Leave, discard};
 use crate::cluster::peer::ask;
 use crate::cluster::wire::parse_optional;
 use crate::cluster::{Cluster, Peer, Result, proto};
 use crate::pool::{Arrival, ImageId, Passage};
+use crate::volume::Copy;
 
 /// How long a draft waits for the call that would go on with it.
 const KEPT_FOR: Duration = Duration::from_secs(3600);
@@ -42,7 +43,8 @@ impl Cluster {
         let is_current =
             original.is_some_and(|original| arrival.ticket.is_none() || arrival.ticket == original.record.ticket());
         let is_awaited = copy.idle < if arrival.base.is_some() { AHEAD_KEPT_FOR } else { KEPT_FOR };
-        if is_current && is_awaited { Ok(()) } else { self.abandon(id, peer).await }
+        // It may be out of date by now, and must not stop a later move that has the same id.
+        if is_current && is_awaited { Ok(()) } else { self.give_up(peer, &copy, Leave::IfIdle).await }
     }
 
     /// Stops a move to `target` and removes its draft, unless the source has handed over. Then the move is finished.
@@ -58,12 +60,16 @@ impl Cluster {
 
     async fn try_to_abandon(&self, id: ImageId, target: &Peer) -> Result<()> {
         let Some(copy) = target.find_copy(id).await?.0 else { return Ok(()) };
-        let Some(Arrival { from, ticket, base }) = copy.record.arrival() else { return Ok(()) };
-        let is_gone = discard(target, copy.pool, id, ticket, false).await?;
+        self.give_up(target, &copy, Leave::Stopping).await
+    }
+
+    async fn give_up(&self, target: &Peer, copy: &Copy, leave: Leave) -> Result<()> {
+        let (id, Some(Arrival { from, ticket, base })) = (copy.record.id, copy.record.arrival()) else { return Ok(()) };
+        let is_gone = discard(target, copy.pool, id, ticket, leave).await?;
         let call_off = async {
             let source = self.locate(from).await?;
             let request =
-                proto::CopyRequest { id: id.to_string(), pool: from.to_string(), ticket, base, is_settled: false };
+                proto::CopyRequest { id: id.to_string(), pool: from.to_string(), ticket, base, ..Default::default() };
             let handed_to = parse_optional(ask!(source, call_off, request).await?.handed_to)?;
             Result::<_>::Ok((source, handed_to))
         };
@@ -75,7 +81,7 @@ impl Cluster {
             (heard, _) => drop(heard?),
         }
         if !is_gone {
-            discard(target, copy.pool, id, ticket, true).await?;
+            discard(target, copy.pool, id, ticket, Leave::Settled).await?;
         }
         self.members.drop_destination(id);
         self.changed.notify_one();

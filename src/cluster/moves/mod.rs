@@ -180,7 +180,7 @@ impl Cluster {
             self.settle_in(id, to).await;
         }
         // A draft that was handed over goes only by becoming the image, so with none the move was finished earlier.
-        if let Err(error) = discard(source, from, id, Some(ticket), true).await {
+        if let Err(error) = discard(source, from, id, Some(ticket), Leave::Settled).await {
             tracing::warn!(%error, "the copy that was handed over stays until its node answers");
         }
         // It may have gone on since, or been deleted.
@@ -188,15 +188,21 @@ impl Cluster {
     }
 }
 
-/// Gives false if the copy stays, because it may be the only one and `is_settled` is not set.
-pub(super) async fn discard(
-    peer: &Peer,
-    pool: PoolId,
-    id: ImageId,
-    ticket: Option<u64>,
-    is_settled: bool,
-) -> Result<bool> {
-    let request = proto::CopyRequest { id: id.to_string(), pool: pool.to_string(), ticket, base: None, is_settled };
+/// How far a node may go to remove a copy in transit.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Leave {
+    IfIdle,
+    /// It stops the transfer too.
+    Stopping,
+    /// The other end has been heard, so this copy cannot be the only one.
+    Settled,
+}
+
+/// Gives false if the copy stays, because it may be the only one.
+pub(super) async fn discard(peer: &Peer, pool: PoolId, id: ImageId, ticket: Option<u64>, leave: Leave) -> Result<bool> {
+    let (is_settled, stops) = (leave == Leave::Settled, leave == Leave::Stopping);
+    let request =
+        proto::CopyRequest { id: id.to_string(), pool: pool.to_string(), ticket, base: None, is_settled, stops };
     Ok(ask!(peer, discard, request).await?.is_done)
 }
 
