@@ -114,5 +114,9 @@ fn after_a_snapshot(rig: &Rig, volume: &Volume) {
         rate
     };
     let [before, after] = in_turns(5, [&mut || write(), &mut shared]);
-    println!("  {}, just after a snapshot: {after:.0} a second, {:.2} of the rate without", WORK[2].0, after / before);
+    println!(
+        "  {}, just after a snapshot: {after:.0} a second, {:.2} of the rate once that is deleted",
+        WORK[2].0,
+        after / before
+    );
 }

@@ -12,6 +12,7 @@ mod kubernetes;
 mod lifecycle;
 mod moves;
 mod neighbours;
+mod operations;
 mod scale;
 mod shared;
 mod snapshots;
@@ -22,6 +23,7 @@ type Part = (&'static str, fn());
 const PARTS: &[Part] = &[
     ("lifecycle", lifecycle::run),
     ("split", lifecycle::split),
+    ("operations", operations::run),
     ("scale", scale::run),
     ("neighbours", neighbours::run),
     ("fleet", fleet::run),

@@ -1,4 +1,4 @@
-//! Copies an image's data and nothing else, past the page cache, which would only crowd out the pods'.
+//! Copies an image's data and nothing else, as a rule past the page cache, which would only crowd out the pods'.
 
 use std::fs::File;
 use std::io;
@@ -16,9 +16,9 @@ pub const CHUNK: u64 = MIB;
 const ALIGNMENT: usize = 4096;
 /// Enough to keep a disk busy in both directions.
 const WORKERS: usize = 4;
-/// An image is in scraps if so many of its first ranges average less than this.
-const SAMPLE: usize = 1000;
-const SCRAP: usize = 64 * 1024;
+/// An image is in scraps if it has at least so many ranges of data, and they average less than this.
+const MANY_SCRAPS: u64 = 1000;
+const SCRAP: u64 = 64 * 1024;
 
 /// Up to a chunk of memory that is aligned for direct I/O.
 pub struct Buffer {
@@ -67,7 +67,7 @@ impl AsRef<[u8]> for Buffer {
 }
 
 fn length_of(chunk: &Range<u64>) -> usize {
-    usize::try_from(chunk.end - chunk.start).expect("this is a 64-bit program")
+    usize::try_from(chunk.end - chunk.start).expect("a chunk fits in memory")
 }
 
 /// A filesystem that cannot do direct I/O refuses this, and stays buffered.
@@ -96,8 +96,10 @@ pub fn data_size(file: &File, size: u64) -> io::Result<u64> {
 pub fn copy_data(source: &File, target: &File, size: u64, proceed: impl Fn(u64) -> bool + Sync) -> io::Result<bool> {
     go_direct(source);
     // Scraps would each wait for the disk twice. The page cache gathers them, and allocates for all at once.
-    let sample: Vec<_> = data_ranges(source, 0..size).take(SAMPLE).collect::<io::Result<_>>()?;
-    let is_scraps = sample.len() == SAMPLE && sample.iter().map(length_of).sum::<usize>() < SAMPLE * SCRAP;
+    let tally =
+        |(count, bytes), range: io::Result<Range<u64>>| range.map(|range| (count + 1, bytes + range.end - range.start));
+    let (count, bytes) = data_ranges(source, 0..size).try_fold((0, 0), tally)?;
+    let is_scraps = count >= MANY_SCRAPS && bytes < count * SCRAP;
     if !is_scraps {
         go_direct(target);
     }

@@ -10,13 +10,14 @@ use super::{EndpointFlag, Outcome};
 use crate::block::repair::Verdict;
 use crate::cluster::admin::proto::admin_client::AdminClient;
 use crate::cluster::admin::proto::{ForceDetachRequest, OrphanRequest, RepairRequest, Report, RetireRequest};
+use crate::cluster::for_bulk;
 use crate::csi::proto::ProbeRequest;
 use crate::csi::proto::identity_client::IdentityClient;
 use crate::volume::Repair;
 
 impl EndpointFlag {
     pub(super) fn channel(&self) -> Outcome<Channel> {
-        Ok(Endpoint::try_from(format!("unix://{}", self.socket_path()?.display()))?.connect_lazy())
+        Ok(for_bulk(Endpoint::try_from(format!("unix://{}", self.socket_path()?.display()))?).connect_lazy())
     }
 
     pub(super) fn admin(&self) -> Outcome<AdminClient<Channel>> {

@@ -62,7 +62,11 @@ impl Target {
     /// Offsets ascend.
     fn write(&mut self, offset: u64, data: &[u8]) -> io::Result<()> {
         match self {
-            Self::File(draft, _) => draft.as_file().write_all_at(data, offset),
+            Self::File(draft, _) => {
+                draft.as_file().write_all_at(data, offset)?;
+                // This sets the disk to work at once, and not at the sync.
+                Ok(rustix::fs::fadvise(draft.as_file(), offset, None, rustix::fs::Advice::DontNeed)?)
+            }
             Self::Output(out, written) => {
                 let mut zeros = io::BufReader::with_capacity(1 << 16, io::repeat(0).take(offset - *written));
                 *written = offset + data.len() as u64;

@@ -188,8 +188,11 @@ impl Members {
 impl Cluster {
     /// Asks a node about its pools, and notes the answer.
     pub(super) async fn describe(&self, peer: &Arc<Peer>, measure: Option<&str>) -> Result<Arc<Report>> {
-        let patience = if peer.is_silent() && measure.is_some() { GRACE } else { PATIENCE };
-        let request = proto::DescribeRequest { measure: measure.map(Into::into) };
+        self.hear(peer, proto::DescribeRequest { measure: measure.map(Into::into), enough: None }).await
+    }
+
+    pub(super) async fn hear(&self, peer: &Arc<Peer>, request: proto::DescribeRequest) -> Result<Arc<Report>> {
+        let patience = if peer.is_silent() && request.measure.is_some() { GRACE } else { PATIENCE };
         let answer = peer.within(patience, ask!(peer, describe, request)).await?;
         if let Some(wanted) = peer.expected.clone().filter(|expected| *expected != answer.node) {
             return Err(peer.silence(Error::WrongNode { found: answer.node, wanted }));

@@ -39,7 +39,7 @@ pub use kubernetes::{Kubernetes, is_object_name, manifests};
 pub use listing::{Cursor, Page};
 pub use log_layer::LogLayer;
 use members::Members;
-pub use network::{DEFAULT_PEER_PORT, serve_peers};
+pub use network::{DEFAULT_PEER_PORT, for_bulk, serve_peers};
 use peer::Peer;
 pub use placement::{Capacity, Locality};
 pub use tls::{Role, Tls};

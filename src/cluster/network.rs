@@ -25,6 +25,11 @@ const WINDOW: u32 = 4 << 20;
 const LARGEST_FRAME: u32 = 256 << 10;
 const HANDSHAKES_AT_ONCE: usize = 256;
 
+/// For a connection over which images are read.
+pub fn for_bulk(endpoint: Endpoint) -> Endpoint {
+    endpoint.max_frame_size(LARGEST_FRAME).initial_stream_window_size(WINDOW).initial_connection_window_size(4 * WINDOW)
+}
+
 /// Connects when it is first used, and again whenever the connection has broken.
 pub(super) fn channel(address: &str, tls: &Arc<Tls>) -> Channel {
     let (address, tls) = (Arc::<str>::from(address), Arc::clone(tls));
@@ -32,9 +37,7 @@ pub(super) fn channel(address: &str, tls: &Arc<Tls>) -> Channel {
         let (address, tls) = (Arc::clone(&address), Arc::clone(&tls));
         async move { tls.connect(&address).await.map(TokioIo::new) }
     });
-    let endpoint = Endpoint::from_static("http://node.bowline.csi").max_frame_size(LARGEST_FRAME);
-    let endpoint = endpoint.initial_stream_window_size(WINDOW).initial_connection_window_size(4 * WINDOW);
-    endpoint
+    for_bulk(Endpoint::from_static("http://node.bowline.csi"))
         .http2_keep_alive_interval(PING_INTERVAL)
         .keep_alive_timeout(PING_LIMIT)
         .connect_with_connector_lazy(connector)

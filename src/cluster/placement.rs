@@ -188,7 +188,10 @@ impl Cluster {
 
         let room_of = |room: Room| room.of(parameters.provisioning);
         let fits = |offer: &Offer| matches!(offer, Ok(Some((_, room))) if room_of(*room) >= size);
-        let offers = gather(candidates.iter().map(|peer| self.offer(peer, parameters, locality)).collect(), fits).await;
+        // Only a choice between nodes takes exact figures.
+        let enough = (candidates.len() == 1).then_some(size);
+        let offers =
+            gather(candidates.iter().map(|peer| self.offer(peer, parameters, locality, enough)).collect(), fits).await;
         let best = offers.iter().flatten().flatten().map(|(pool, room)| (room_of(*room), *pool));
         let best = best.max_by_key(|(room, pool)| (*room >= size && near == Some(*pool), *room, *pool));
         match (best, offers.into_iter().find_map(Result::err)) {
@@ -199,8 +202,14 @@ impl Cluster {
         }
     }
 
-    async fn offer(&self, peer: &Arc<Peer>, parameters: &Parameters, locality: &Locality) -> Offer {
-        let report = self.describe(peer, Some(&parameters.pool)).await?;
+    async fn offer(
+        &self,
+        peer: &Arc<Peer>,
+        parameters: &Parameters,
+        locality: &Locality,
+        enough: Option<u64>,
+    ) -> Offer {
+        let report = self.hear(peer, proto::DescribeRequest { measure: Some(parameters.pool.clone()), enough }).await?;
         let Some(pool) = report.pool(&parameters.pool).filter(|_| locality.wants(&report.node)) else {
             return Ok(None);
         };
@@ -230,7 +239,8 @@ impl Cluster {
     pub async fn capacity(&self, parameters: &Parameters, only_shared: bool, locality: &Locality) -> Result<Capacity> {
         let candidates = self.candidates(locality);
         let offers =
-            gather(candidates.iter().map(|peer| self.offer(peer, parameters, locality)).collect(), Result::is_ok).await;
+            gather(candidates.iter().map(|peer| self.offer(peer, parameters, locality, None)).collect(), Result::is_ok)
+                .await;
         let mut capacity = Capacity::default();
         let mut rooms: std::collections::BTreeMap<_, _> = offers.iter().flatten().flatten().copied().collect();
         rooms.retain(|pool, _| !only_shared || candidates.iter().any(|peer| peer.shares(*pool)));

@@ -81,7 +81,7 @@ impl PeerService {
 impl peer_server::Peer for PeerService {
     async fn describe(&self, request: Request<proto::DescribeRequest>) -> Reply<proto::NodeReport> {
         self.answer(request, async |request| {
-            let pools = self.node.pools(request.measure.as_deref()).await;
+            let pools = self.node.pools(request.measure.as_deref(), request.enough).await;
             Ok(proto::NodeReport { node: self.node.id().into(), pools: pools.into_iter().map(Into::into).collect() })
         })
         .await

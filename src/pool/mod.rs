@@ -180,8 +180,8 @@ impl Pool {
         self.ledger.ids(kind, after, most)
     }
 
-    pub fn room(&self) -> Result<Room> {
-        Ok(self.ledger.room()?.at_most(self.abilities().largest_file))
+    pub fn room(&self, enough: Option<u64>) -> Result<Room> {
+        Ok(self.ledger.room(enough)?.at_most(self.abilities().largest_file))
     }
 
     pub fn space(&self) -> Result<Space> {

@@ -21,10 +21,6 @@ use crate::quantity::{Bytes, MIB};
 /// Old measurements only ever understate the room, so reports may use them for this long.
 const MEASUREMENTS_LAST: Duration = Duration::from_secs(5);
 
-/// With more images than this, and so much room even by the old measurements, no report waits for new ones.
-const MEASURED_AT_ONCE: usize = 100;
-const PLENTY: u64 = 1024 * MIB;
-
 /// Space that volumes leave free.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Reserve {
@@ -296,32 +292,23 @@ impl Ledger {
         Ok(promise)
     }
 
-    pub fn room(&self) -> Result<Room> {
+    /// If the books show room for `enough`, that is the answer, and nothing is waited for or measured.
+    pub fn room(&self, enough: Option<u64>) -> Result<Room> {
         self.catch_up()?;
-        self.await_freeing();
-        let (is_stale, is_large) = {
-            let mut books = self.disk.books.lock();
-            let is_stale = books.measured.is_none_or(|then| then.elapsed() > MEASUREMENTS_LAST);
-            books.measured = books.measured.filter(|_| !is_stale).or_else(|| Some(Instant::now()));
-            (is_stale, books.promises.len() > MEASURED_AT_ONCE)
-        };
-        let (room, disk) = (self.booked_room()?, Arc::clone(&self.disk));
-        match (is_stale, is_large && room.thick > PLENTY) {
-            (false, _) => Ok(room),
-            (true, true) => {
-                std::thread::spawn(move || disk.measure());
-                Ok(room)
-            }
-            (true, false) => {
-                disk.measure();
-                self.booked_room()
-            }
+        let booked = self.booked_room()?;
+        if enough.is_some_and(|enough| booked.thick.min(booked.thin) >= enough) {
+            return Ok(booked);
         }
+        self.await_freeing();
+        if self.disk.books.lock().measured.is_none_or(|then| then.elapsed() > MEASUREMENTS_LAST) {
+            self.disk.measure();
+        }
+        self.booked_room()
     }
 
     pub fn space(&self) -> Result<Space> {
         // A pool that is read-only has no room, and figures all the same.
-        let (room, terms) = (self.room().unwrap_or_default().thick, self.terms());
+        let (room, terms) = (self.room(None).unwrap_or_default().thick, self.terms());
         let disk = rustix::fs::fstatvfs(&self.directory.handle).doing("read the pool's free space")?;
         let promised = |how| terms.values().filter(|terms| terms.provisioning == how).map(|terms| terms.size).sum();
         Ok(Space {

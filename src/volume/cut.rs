@@ -98,6 +98,7 @@ impl<'a> Cut<'a> {
         }
         let started = Instant::now();
         copy_data(&self.image, &self.draft.image, self.source.record.size, |taken| taken < TRIAL_SIZE)
+            .and_then(|_| self.draft.image.sync_data())
             .doing("try a copy")?;
         let estimate = started.elapsed().mul_f64((self.data as f64 / TRIAL_SIZE as f64).max(1.0));
         self.draft.image.set_len(0).doing("drop the trial copy")?;

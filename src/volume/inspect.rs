@@ -72,13 +72,13 @@ pub enum Usage {
 impl Node {
     /// Names every pool, and measures the one called `measure`, touching no other's disk.
     /// With none to measure, it tries again those that have never been reached.
-    pub async fn pools(self: &Arc<Self>, measure: Option<&str>) -> Vec<PoolReport> {
+    pub async fn pools(self: &Arc<Self>, measure: Option<&str>, enough: Option<u64>) -> Vec<PoolReport> {
         let reports = self.slots.iter().map(|slot| async move {
             let name = slot.settings.name.clone();
             let room = if let Err(trouble) = slot.check_watched() {
                 Err(trouble)
             } else if measure == Some(&name) {
-                self.look_at(slot, |node, slot| Ok(Some(slot.reach(node)?.room()?))).await
+                self.look_at(slot, move |node, slot| Ok(Some(slot.reach(node)?.room(enough)?))).await
             } else if measure.is_none() && slot.id().is_none() {
                 self.look_at(slot, |node, slot| slot.reach(node).map(|_| None)).await
             } else {

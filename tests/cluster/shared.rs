@@ -28,6 +28,7 @@ pub fn a_pod_moves_between_nodes_and_fails_over_from_a_killed_one(cluster: &mut 
             .args(["--log-file=/var/log/nas.log", "/var/lib/nas"]));
     };
     cluster.nodes.iter().for_each(mount);
+    cluster.nodes.iter_mut().for_each(|node| node.shared_pool = Some(disk.join("brick")));
     cluster.install(SETTINGS);
 
     cluster.create([claim("data", "nas", "300Mi"), pod("first", "data", "node-a")]);

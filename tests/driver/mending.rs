@@ -151,7 +151,7 @@ fn a_deleted_volume_comes_back_even_from_a_full_pool_and_through_kills() {
         filler.delete().unwrap();
         let later = rig.claim("pvc-1").kind("raw").size(MIB);
         rig.server.command(&["remove-orphan", &kept_id(&rig, "filler"), "--yes"]).unwrap();
-        later.create();
+        eventually("its space", || later.try_create().ok());
         assert!(rig.server.command(&["undelete", "pvc-1"]).unwrap_err().contains("already exists"));
         later.create().delete().unwrap();
         assert!(rig.server.command(&["undelete", "pvc-1"]).unwrap_err().contains("could mean"));

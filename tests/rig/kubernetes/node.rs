@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use bowline_csi::block::{LoopNumber, Owner};
-use bowline_csi::pool::Key;
+use bowline_csi::pool::{self, ImageId, Key};
 use serde_json::json;
 
 use super::hub::{BRIDGE, HUB};
@@ -19,6 +19,8 @@ pub struct Node {
     pub name: String,
     /// The pool's disk, which the machine has at /var/lib/bowline.
     pub pool: PathBuf,
+    /// Where the file server keeps the shared pool, if there is one.
+    pub shared_pool: Option<PathBuf>,
     pub home: PathBuf,
     /// How often kubelet reports its status, which is also how soon it mounts an attached volume.
     pub status_interval: &'static str,
@@ -37,7 +39,16 @@ impl Node {
         let pool = home.join("var/lib/bowline");
         fs::create_dir(&pool).unwrap();
         sh!("mount", "--move", sandbox.disk(&format!("{name}-pool"), filesystem, size), pool);
-        Self { name: name.into(), pool, home, status_interval: "1s", number, shared: shared.into(), machine: None }
+        Self {
+            name: name.into(),
+            pool,
+            shared_pool: None,
+            home,
+            status_interval: "1s",
+            number,
+            shared: shared.into(),
+            machine: None,
+        }
     }
 
     pub fn machine(&self) -> &Machine {
@@ -169,13 +180,13 @@ impl Node {
         found
     }
 
-    /// Those over a shared pool have the node's mark, and a path that no other test's has.
+    /// Those over the shared pool have its id in their names, and the node's mark.
     fn shared_devices(&self) -> impl Iterator<Item = PathBuf> {
-        let is_own = |number: &LoopNumber| {
-            let backing =
-                fs::read_to_string(format!("/sys/block/{}/loop/backing_file", &number.to_string()["/dev/".len()..]));
+        let pool = self.shared_pool.as_ref().and_then(|folder| pool::id_at(folder).unwrap());
+        let is_own = move |number: &LoopNumber| {
+            let image = number.backing_name().and_then(|name| ImageId::of_file(&name));
             number.owner() == Some(Owner::new(Key::of(&self.name).hash()))
-                && backing.is_ok_and(|path| !path.contains("/var/tmp/"))
+                && image.is_some_and(|id| Some(id.pool) == pool)
         };
         LoopNumber::all().unwrap().into_iter().filter(is_own).map(LoopNumber::path)
     }
