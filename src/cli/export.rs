@@ -37,7 +37,7 @@ pub struct ExportFlags {
 
 enum Target {
     /// It gets its name once it is whole.
-    File(NamedTempFile, PathBuf),
+    File(NamedTempFile, PathBuf, Buffer),
     /// With how much has been written.
     Output(File, u64),
 }
@@ -56,16 +56,16 @@ impl Target {
         let path = std::path::absolute(path)?;
         let draft =
             NamedTempFile::with_suffix_in(".partial", path.with_file_name("")).doing(format_args!("write {path:?}"))?;
-        Ok(Self::File(draft, path))
+        go_direct(draft.as_file());
+        Ok(Self::File(draft, path, Buffer::default()))
     }
 
     /// Offsets ascend.
     fn write(&mut self, offset: u64, data: &[u8]) -> io::Result<()> {
         match self {
-            Self::File(draft, _) => {
-                draft.as_file().write_all_at(data, offset)?;
-                // This sets the disk to work at once, and not at the sync.
-                Ok(rustix::fs::fadvise(draft.as_file(), offset, None, rustix::fs::Advice::DontNeed)?)
+            Self::File(draft, _, aligned) => {
+                aligned.resize(data.len()).copy_from_slice(data);
+                draft.as_file().write_all_at(aligned, offset)
             }
             Self::Output(out, written) => {
                 let mut zeros = io::BufReader::with_capacity(1 << 16, io::repeat(0).take(offset - *written));
@@ -77,7 +77,7 @@ impl Target {
 
     fn finish(mut self, size: u64) -> io::Result<()> {
         self.write(size, &[])?;
-        let Self::File(draft, path) = self else { return Ok(()) };
+        let Self::File(draft, path, _) = self else { return Ok(()) };
         draft.as_file().set_len(size).and_then(|()| draft.as_file().sync_all())?;
         draft.persist_noclobber(&path)?;
         File::open(path.with_file_name(""))?.sync_all()
