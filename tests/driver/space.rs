@@ -36,9 +36,12 @@ fn thin_volumes_take_only_what_they_hold_and_give_it_back() {
     write_synced(&volume.data_path(), &noise(1, 64 * MIB)).unwrap();
     assert!(rig.allocated(&volume) >= empty + 60 * MIB);
     fs::remove_file(volume.data_path()).unwrap();
-    sh!("sync", "-f", volume.target);
-    sh!("fstrim", volume.target);
-    assert!(rig.allocated(&volume) < empty + 8 * MIB);
+    // ext4 frees the blocks some time after its journal has committed.
+    crate::rig::eventually("the space to come back", || {
+        sh!("sync", "-f", volume.target);
+        sh!("fstrim", volume.target);
+        (rig.allocated(&volume) < empty + 8 * MIB).then_some(())
+    });
 }
 
 #[test]
