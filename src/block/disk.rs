@@ -7,6 +7,7 @@ use std::os::unix::fs::OpenOptionsExt;
 
 use nix::libc;
 
+use super::users::children;
 use super::{LoopDevice, LoopNumber, Result, sys};
 use crate::os::{Context, patiently};
 
@@ -28,7 +29,7 @@ pub(super) fn mapping_name(device: &str) -> Option<String> {
 }
 
 fn names_in(folder: impl AsRef<std::path::Path>) -> impl Iterator<Item = String> {
-    fs::read_dir(folder).into_iter().flatten().flatten().filter_map(|entry| entry.file_name().into_string().ok())
+    children(folder.as_ref()).filter_map(|entry| entry.file_name().into_string().ok())
 }
 
 impl LoopNumber {
@@ -45,7 +46,11 @@ impl LoopNumber {
     }
 
     fn top(self) -> String {
-        self.mapping().unwrap_or_else(|| format!("loop{}", self.0))
+        self.mapping().unwrap_or_else(|| self.kernel_name())
+    }
+
+    fn kernel_name(self) -> String {
+        format!("loop{}", self.0)
     }
 
     /// An attribute of the device that its user sees.
@@ -67,7 +72,7 @@ impl LoopNumber {
 impl LoopDevice {
     /// The device as it is, for a volume that is not encrypted.
     pub fn plain(&self) -> Result<Disk> {
-        Ok(Disk { name: format!("loop{}", self.number.0), file: self.file.try_clone().doing("hold the device")? })
+        Ok(Disk { name: self.number.kernel_name(), file: self.file.try_clone().doing("hold the device")? })
     }
 
     /// Gives `None` unless the device is encrypted and unlocked.

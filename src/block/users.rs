@@ -48,7 +48,7 @@ pub fn describe(device: LoopNumber) -> String {
     users.into_iter().take(MOST_NAMED).collect::<Vec<_>>().join("; ")
 }
 
-fn children(directory: &Path) -> impl Iterator<Item = fs::DirEntry> + use<> {
+pub(super) fn children(directory: &Path) -> impl Iterator<Item = fs::DirEntry> + use<> {
     fs::read_dir(directory).into_iter().flatten().flatten()
 }
 
