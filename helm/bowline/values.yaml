@@ -8,8 +8,9 @@ image:
 # The directories that hold volumes, by name. Each has:
 #   path        where it is on the node
 #   reserve     space that volumes leave free, as bytes or a percentage
+#   overcommit  as node.overcommit, for this pool alone and on any filesystem
 #   mountPoint  whether path must be the top of a mounted filesystem
-#   keepDeleted how long a deleted volume can be brought back, such as 7d; it keeps its space meanwhile
+#   keepDeleted how long a deleted volume can be brought back, from 1s to 366d; it keeps its space meanwhile
 #   shared      whether path is one directory (NFS, CephFS, GlusterFS) that several nodes have mounted
 #   nfs         in place of path, an export for the driver to mount and share: {server, export, options}
 # /var/lib/bowline is taken to be on the root disk: it need not be a mount point, and 20% is reserved so
@@ -35,7 +36,7 @@ mobility:
   # watch pods and run a guard pod on each node that has such volumes. It needs attach.
   enabled: false
 
-# Set a class to null to leave it out.
+# Set a class to null to leave it out. One with no pool parameter needs a pool called default.
 storageClasses:
   bowline:
     default: false
@@ -49,7 +50,7 @@ snapshots:
   enabled: auto
   className: bowline
   deletionPolicy: Delete
-  # How long a volume may stay frozen while it is copied.
+  # How long a volume may stay frozen while it is copied, up to 1h.
   maxFreeze: 10s
   # Changed-block tracking for backup tools. It needs the SnapshotMetadataService CRD.
   metadata:
@@ -105,6 +106,8 @@ node:
   podCgroup: ""
   peerPort: 7443
   maxVolumes: 1024
+  # How many times its space a pool on ext4 or xfs may promise to thin volumes, from 1 to 1000000. On any other
+  # filesystem they are promised no more than is there, unless the pool sets its own overcommit.
   overcommit: 10
   # The most that a node sends to others in a second, such as 100Mi. 0 is no limit.
   transferLimit: 0

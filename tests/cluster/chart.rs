@@ -1,5 +1,8 @@
 //! What the chart renders, with no cluster.
 
+#[path = "chart_agreement.rs"]
+mod agreement;
+
 use crate::cmd;
 use crate::rig::kubernetes::chart;
 use crate::rig::{manual, tool};

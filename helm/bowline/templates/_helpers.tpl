@@ -89,8 +89,8 @@ livenessProbe:
     - --csi-address=/csi/csi.sock
     - --leader-election
     - --feature-gates=ReleaseLeaderElectionOnExit=true
-    - --kube-api-qps={{ $sidecars.apiQps }}
-    - --kube-api-burst={{ $sidecars.apiBurst }}
+    - --kube-api-qps={{ int64 $sidecars.apiQps }}
+    - --kube-api-burst={{ int64 $sidecars.apiBurst }}
     {{- if ne (index . 1) "attacher" }}
     - --timeout=2m
     - --retry-interval-max=30s
@@ -104,7 +104,33 @@ true
 {{- end -}}
 {{- end }}
 
-{{/* A size given as text or as a number, which would otherwise print with an exponent. */}}
-{{- define "bowline.size" -}}
-{{ ternary . (int64 .) (kindIs "string" .) }}
+{{/* A value as text. A large number from a values file would otherwise print with an exponent. */}}
+{{- define "bowline.text" -}}
+{{- if kindIs "string" . }}{{ . }}{{ else if not (kindIs "invalid" .) }}{{ toJson . }}{{ end }}
+{{- end }}
+
+{{/* Text for a variable or an argument, in which Kubernetes would expand $(NAME). */}}
+{{- define "bowline.literal" -}}
+{{ replace "$" "$$" . | quote }}
+{{- end }}
+
+{{/* The classes to make, as JSON, with their parameters as text. A null class or parameter is left out. */}}
+{{- define "bowline.classes" -}}
+{{- $given := .Values.storageClasses | default dict | deepCopy }}
+{{- $classes := dict }}
+{{- if and .Values.mobility.enabled (not (hasKey $given "bowline-follow")) }}
+  {{- $_ := set $given "bowline-follow" dict }}
+{{- end }}
+{{- range $name, $class := $given }}
+  {{- if not (kindIs "invalid" $class) }}
+    {{- $parameters := ternary (dict "mobility" "follow") dict (and (eq $name "bowline-follow") (not (empty $.Values.mobility.enabled))) }}
+    {{- range $key, $value := $class.parameters }}
+      {{- if not (kindIs "invalid" $value) }}
+        {{- $_ := set $parameters $key (include "bowline.text" $value) }}
+      {{- end }}
+    {{- end }}
+    {{- $_ := set $classes $name (set $class "parameters" $parameters) }}
+  {{- end }}
+{{- end }}
+{{- toJson $classes }}
 {{- end }}

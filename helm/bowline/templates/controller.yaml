@@ -30,8 +30,10 @@ spec:
             - {name: BOWLINE_HEALTH_INTERVAL, value: {{ .Values.health.interval | quote }}}
             - {name: BOWLINE_EVICT_PODS, value: {{ .Values.health.evictPods | quote }}}
             {{- include "bowline.commonEnv" . | nindent 12 }}
+          {{- if .Values.metrics.enabled }}
           ports:
             - {name: metrics, containerPort: {{ .Values.metrics.port }}}
+          {{- end }}
           resources: {{ .Values.controller.resources | toJson }}
           {{- include "bowline.unprivileged" . | nindent 10 }}
           {{- include "bowline.probes" . | nindent 10 }}
@@ -39,7 +41,7 @@ spec:
             - {name: socket, mountPath: /csi}
             - {name: tls, mountPath: /tls, readOnly: true}
         {{- include "bowline.sidecar" (list . "provisioner") | nindent 8 }}
-            - --worker-threads={{ .Values.sidecars.workers }}
+            - --worker-threads={{ int64 .Values.sidecars.workers }}
             # A pod's claim names its node alone, and a claim with no pod leaves the choice to the driver.
             - --strict-topology
             - --immediate-topology=false
@@ -51,19 +53,19 @@ spec:
             - --kube-api-capacity-burst=40
         {{- if .Values.attach.enabled }}
         {{- include "bowline.sidecar" (list . "attacher") | nindent 8 }}
-            - --worker-threads={{ .Values.sidecars.workers }}
+            - --worker-threads={{ int64 .Values.sidecars.workers }}
             - --max-entries=1000
             # A move holds its call open, and a failover should not wait out a back-off.
             - --timeout={{ ternary "1h" "2m" .Values.mobility.enabled }}
             - --retry-interval-max=2s
         {{- end }}
         {{- include "bowline.sidecar" (list . "resizer") | nindent 8 }}
-            - --workers={{ .Values.sidecars.workers }}
+            - --workers={{ int64 .Values.sidecars.workers }}
             # Volumes grow while in use, so the resizer need not watch every pod.
             - --handle-volume-inuse-error=false
         {{- if include "bowline.hasSnapshots" . }}
         {{- include "bowline.sidecar" (list . "snapshotter") | nindent 8 }}
-            - --worker-threads={{ .Values.sidecars.workers }}
+            - --worker-threads={{ int64 .Values.sidecars.workers }}
         {{- end }}
         {{- if .Values.snapshots.metadata.enabled }}
         - name: snapshot-metadata

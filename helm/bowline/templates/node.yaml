@@ -1,14 +1,18 @@
 {{- /* One DaemonSet for each node set, and one, with the empty name, for all other nodes. */}}
-{{- range $setName, $set := set (deepCopy .Values.nodeSets) "" (dict "pools" .Values.pools) }}
+{{- range $setName, $set := set (.Values.nodeSets | default dict | deepCopy) "" (dict "pools" .Values.pools) }}
 {{- $kubelet := $set.kubeletDir | default $.Values.node.kubeletDir | clean }}
 {{- $pools := dict }}
-{{- $places := dict "POOL" list "SHARED_POOL" list "NFS" list "RESERVE" list "REQUIRE_MOUNT" list "KEEP_DELETED" list }}
+{{- $places := dict "POOL" list "SHARED_POOL" list "NFS" list "RESERVE" list "REQUIRE_MOUNT" list "KEEP_DELETED" list "HOST_DIR" list }}
+{{- $_ := set $places "OVERCOMMIT" (list (include "bowline.text" $.Values.node.overcommit)) }}
 {{- range $name, $pool := $set.pools }}
   {{- if $pool }}
     {{- $isOnRootDisk := and (not $pool.nfs) (not $pool.shared) (eq (clean ($pool.path | default "/")) "/var/lib/bowline") }}
-    {{- $own := dict "RESERVE" (printf "%s=%s" $name (include "bowline.size" (dig "reserve" (ternary "20%" "256Mi" $isOnRootDisk) $pool))) }}
+    {{- $own := dict "RESERVE" (printf "%s=%s" $name (include "bowline.text" (dig "reserve" (ternary "20%" "256Mi" $isOnRootDisk) $pool))) }}
     {{- with $pool.keepDeleted }}
       {{- $_ := set $own "KEEP_DELETED" (printf "%s=%s" $name .) }}
+    {{- end }}
+    {{- with $pool.overcommit }}
+      {{- $_ := set $own "OVERCOMMIT" (printf "%s=%s" $name (include "bowline.text" .)) }}
     {{- end }}
     {{- with $pool.nfs }}
       {{- $server := ternary (printf "[%s]" (trimAll "[]" .server)) .server (contains ":" .server) }}
@@ -17,6 +21,10 @@
     {{- else }}
       {{- $_ := set $pools $name $pool.path }}
       {{- $_ := set $own (ternary "SHARED_POOL" "POOL" ($pool.shared | default false)) (printf "%s=/pools/%s" $name $name) }}
+      {{- /* The list cannot spell a path that has ",NAME=" in it, a "~" folder or a space at its end. */}}
+      {{- if not (regexMatch `,\s*[\w.-]+\s*=|/~(/|$)|\s$` $pool.path) }}
+        {{- $_ := set $own "HOST_DIR" (printf "%s=%s" $name $pool.path) }}
+      {{- end }}
       {{- if dig "mountPoint" (not $isOnRootDisk) $pool }}
         {{- $_ := set $own "REQUIRE_MOUNT" $name }}
       {{- end }}
@@ -66,26 +74,27 @@ spec:
           {{- include "bowline.image" $ | nindent 10 }}
           args: [node]
           env:
-            - {name: BOWLINE_ENDPOINT, value: {{ printf "unix://%s/plugins/bowline.csi/csi.sock" $kubelet | quote }}}
+            - {name: BOWLINE_ENDPOINT, value: {{ printf "unix://%s/plugins/bowline.csi/csi.sock" $kubelet | include "bowline.literal" }}}
             - {name: BOWLINE_NODE_ID, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             {{- include "bowline.commonEnv" $ | nindent 12 }}
             - {name: BOWLINE_LISTEN, value: "$(POD_IP):{{ $.Values.node.peerPort }}"}
             {{- range $setting, $values := $places }}
             {{- with $values }}
-            - {name: BOWLINE_{{ $setting }}, value: {{ join "," . | quote }}}
+            - {name: BOWLINE_{{ $setting }}, value: {{ join "," . | include "bowline.literal" }}}
             {{- end }}
             {{- end }}
             {{- with $.Values.node.podCgroup }}
-            - {name: BOWLINE_POD_CGROUP, value: {{ quote . }}}
+            - {name: BOWLINE_POD_CGROUP, value: {{ include "bowline.literal" . }}}
             {{- end }}
             - {name: BOWLINE_HOST_PID, value: "1"}
             - {name: BOWLINE_MAX_VOLUMES, value: {{ $.Values.node.maxVolumes | quote }}}
             - {name: BOWLINE_MAX_MOVES, value: {{ $.Values.node.maxMoves | quote }}}
-            - {name: BOWLINE_OVERCOMMIT, value: {{ $.Values.node.overcommit | quote }}}
-            - {name: BOWLINE_TRANSFER_LIMIT, value: {{ include "bowline.size" $.Values.node.transferLimit | quote }}}
+            - {name: BOWLINE_TRANSFER_LIMIT, value: {{ include "bowline.text" ($.Values.node.transferLimit | default 0) | quote }}}
           ports:
             - {name: peer, containerPort: {{ $.Values.node.peerPort }}}
+            {{- if $.Values.metrics.enabled }}
             - {name: metrics, containerPort: {{ $.Values.metrics.port }}}
+            {{- end }}
           resources: {{ $.Values.node.resources | toJson }}
           securityContext: {privileged: true, readOnlyRootFilesystem: true}
           # The default path would make a file in the host's /dev.
@@ -110,7 +119,7 @@ spec:
           image: {{ $.Values.sidecars.images.registrar | quote }}
           args:
             - --csi-address=/csi/csi.sock
-            - {{ printf "--kubelet-registration-path=%s/plugins/bowline.csi/csi.sock" $kubelet | quote }}
+            - {{ printf "--kubelet-registration-path=%s/plugins/bowline.csi/csi.sock" $kubelet | include "bowline.literal" }}
           resources: {{ $.Values.sidecars.resources | toJson }}
           # SELinux keeps an ordinary container from a privileged one's socket.
           securityContext:

@@ -57,7 +57,7 @@ metadata: {{- include "bowline.metadata" (list . "bowline-controller") | nindent
 rules:
   # The driver finds its node plugins, and keeps its notes.
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
-  - {apiGroups: [""], resources: [configmaps], verbs: [get, list, create, patch, delete]}
+  - {apiGroups: [""], resources: [configmaps], verbs: [get, list, watch, create, patch, delete]}
   {{- if .Values.mobility.enabled }}
   - {apiGroups: [""], resources: [podtemplates], verbs: [get], resourceNames: [bowline-guard]}
   - {apiGroups: [""], resources: [pods], verbs: [create, delete]}

@@ -1,9 +1,4 @@
-{{- $classes := deepCopy .Values.storageClasses }}
-{{- if .Values.mobility.enabled }}
-  {{- $classes = mergeOverwrite (dict "bowline-follow" (dict "parameters" (dict "mobility" "follow"))) $classes }}
-{{- end }}
-{{- range $name, $class := $classes }}
-{{- if not (kindIs "invalid" $class) }}
+{{- range $name, $class := include "bowline.classes" . | fromJson }}
 ---
 apiVersion: storage.k8s.io/v1
 kind: StorageClass
@@ -24,6 +19,5 @@ parameters:
   {{- range $key, $value := . }}
   {{ $key | quote }}: {{ $value | quote }}
   {{- end }}
-{{- end }}
 {{- end }}
 {{- end }}
