@@ -19,6 +19,7 @@ const LEFT_OUT: &[&str] = &[
     "races::",
     "moves::",
     "nfs::",
+    "ceph::",
 ];
 
 #[test]

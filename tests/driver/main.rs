@@ -7,6 +7,7 @@ mod attach;
 mod bad_disks;
 mod bad_input;
 mod broken_moves;
+mod ceph;
 mod changes;
 mod commands;
 mod controller;

@@ -1,6 +1,7 @@
 //! What tests and benchmarks stand on: a private sandbox, the real program, and a client for it.
 #![allow(dead_code, reason = "each test program uses a part of the rig")]
 
+pub mod ceph;
 pub mod client;
 pub mod gluster;
 pub mod guest;
