@@ -61,3 +61,16 @@ pub fn together<A: Send, B>(aside: impl FnOnce() -> A + Send, here: impl FnOnce(
         (aside.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), here)
     })
 }
+
+/// Runs `work` where paths mean what they do to another process, such as the host's first.
+pub fn in_mount_namespace_of<T: Send>(pid: u32, work: impl FnOnce() -> T + Send) -> Result<T, OsError> {
+    use nix::sched::{CloneFlags, setns, unshare};
+    let path = format!("/proc/{pid}/ns/mnt");
+    let enter = || {
+        unshare(CloneFlags::CLONE_FS)?;
+        setns(std::fs::File::open(&path)?, CloneFlags::CLONE_NEWNS)?;
+        io::Result::Ok(work())
+    };
+    // On a thread of its own, so that no other work is left in that namespace.
+    together(enter, || ()).0.doing(format_args!("enter {path}"))
+}

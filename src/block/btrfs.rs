@@ -2,11 +2,17 @@
 
 use std::fs::File;
 
+use linux_raw_sys::general::FS_NOCOMP_FL;
+use rustix::fs::{IFlags, ioctl_getflags, ioctl_setflags};
+
 use super::copy::Buffer;
 use super::extents::is_zero;
 use super::tool::{BTRFSTUNE, path_of};
 use super::{Disk, Error, Filesystem, Mount, MountOptions, Result};
 use crate::os::Context;
+
+/// About what one extent of a file takes: its item, twice over, in leaves that are partly full.
+pub const METADATA_FOR_EXTENT: u64 = 256;
 
 /// Whether the filesystem was not unmounted cleanly, and has synced writes in a log that mounting replays.
 pub fn has_log(image: &File) -> Result<bool> {
@@ -38,4 +44,34 @@ pub fn replay_and_renew_id(disk: &Disk) -> Result<()> {
 /// The id of the btrfs that holds `file`, if it is on one.
 pub fn id_of(file: &File) -> Option<u128> {
     super::sys::btrfs_id(file).ok().map(|id| id.as_u128())
+}
+
+/// Whether a file's blocks are overwritten in place. Otherwise every write takes new ones.
+pub fn is_written_in_place(file: &File) -> bool {
+    ioctl_getflags(file).is_ok_and(|flags| flags.contains(IFlags::NOCOW))
+}
+
+/// Sets that for an empty file, or for the files that a folder is yet to get.
+pub fn set_written_in_place(file: &File, is_wanted: bool) -> Result<()> {
+    let set = || {
+        let compression = IFlags::COMPRESSED | IFlags::from_bits_retain(FS_NOCOMP_FL);
+        let mut flags = ioctl_getflags(file)?;
+        if flags.contains(IFlags::NOCOW) == is_wanted {
+            return Ok(());
+        }
+        // The kernel refuses the flag while any compression setting is there, even one that the same call clears.
+        if flags.intersects(compression) {
+            flags.remove(compression);
+            ioctl_setflags(file, flags)?;
+        }
+        flags.set(IFlags::NOCOW, is_wanted);
+        ioctl_setflags(file, flags)
+    };
+    Ok(set().doing("turn copy-on-write off")?)
+}
+
+/// Whether a balance of the mounted btrfs has been paused, and so will not end by itself.
+pub(super) fn has_paused_balance(root: &File) -> bool {
+    let operation = |id| std::fs::read_to_string(format!("/sys/fs/btrfs/{id}/exclusive_operation")).ok();
+    super::sys::btrfs_id(root).ok().and_then(operation).is_some_and(|name| name.trim() == "balance paused")
 }

@@ -13,7 +13,7 @@ use crate::quantity::MIB;
 
 pub const CHUNK: u64 = MIB;
 /// Enough for direct I/O on any sector size. A coarser one would copy holes.
-const ALIGNMENT: usize = 4096;
+pub const ALIGNMENT: usize = 4096;
 /// Enough to keep a disk busy in both directions.
 const WORKERS: usize = 4;
 /// An image is in scraps if it has at least so many ranges of data, and they average less than this.
@@ -41,8 +41,29 @@ impl Buffer {
         self
     }
 
+    /// The chunk may end where the file does, inside a block. Direct I/O still has to ask for the whole block.
     pub fn read(&mut self, file: &File, chunk: &Range<u64>) -> io::Result<()> {
-        file.read_exact_at(self.resize(length_of(chunk)), chunk.start)
+        let length = length_of(chunk);
+        let padded = self.resize(length.next_multiple_of(ALIGNMENT));
+        let mut filled = 0;
+        while filled < length {
+            match file.read_at(&mut padded[filled..], chunk.start + filled as u64)? {
+                0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+                count => filled += count,
+            }
+        }
+        self.resize(length);
+        Ok(())
+    }
+
+    /// Pads a last block with zeros, so the caller must set the file's length afterwards.
+    pub fn write(&mut self, file: &File, offset: u64) -> io::Result<()> {
+        let length = self.len();
+        let padded = self.resize(length.next_multiple_of(ALIGNMENT));
+        padded[length..].fill(0);
+        let written = file.write_all_at(padded, offset);
+        self.resize(length);
+        written
     }
 }
 
@@ -75,12 +96,16 @@ pub fn go_direct(file: &File) {
     _ = rustix::fs::fcntl_getfl(file).and_then(|flags| rustix::fs::fcntl_setfl(file, flags | OFlags::DIRECT));
 }
 
-/// Cuts ascending ranges into aligned chunks that do not overlap.
-pub fn chunks(ranges: impl Iterator<Item = io::Result<Range<u64>>>) -> impl Iterator<Item = io::Result<Range<u64>>> {
+/// Cuts ascending ranges of a file of `size` bytes into aligned chunks that do not overlap.
+pub fn chunks(
+    ranges: impl Iterator<Item = io::Result<Range<u64>>>,
+    size: u64,
+) -> impl Iterator<Item = io::Result<Range<u64>>> {
     let (alignment, mut covered) = (ALIGNMENT as u64, 0);
     ranges.flat_map(move |range| {
         let (range, error) = range.map_or_else(|error| (0..0, Some(error)), |range| (range, None));
-        let (start, end) = (covered.max(range.start / alignment * alignment), range.end.next_multiple_of(alignment));
+        let start = covered.max(range.start / alignment * alignment);
+        let end = size.min(range.end.next_multiple_of(alignment));
         covered = covered.max(end);
         let pieces = (start..end).step_by(length_of(&(0..CHUNK))).map(move |at| Ok(at..end.min(at + CHUNK)));
         pieces.chain(error.map(Err))
@@ -109,7 +134,7 @@ pub fn copy_data(source: &File, target: &File, size: u64, proceed: impl Fn(u64) 
             _ = rustix::fs::fallocate(target, FallocateFlags::empty(), range.start, range.end - range.start);
         }
     };
-    let queue = Mutex::new(Some((chunks(data_ranges(source, 0..size).inspect(allocate)), 0)));
+    let queue = Mutex::new(Some((chunks(data_ranges(source, 0..size).inspect(allocate), size), 0)));
     let work = || {
         let mut buffer = Buffer::default();
         loop {
@@ -125,7 +150,7 @@ pub fn copy_data(source: &File, target: &File, size: u64, proceed: impl Fn(u64) 
             }
             buffer.read(source, &chunk)?;
             if !is_zero(&buffer) {
-                target.write_all_at(&buffer, chunk.start)?;
+                buffer.write(target, chunk.start)?;
             }
         }
     };

@@ -4,7 +4,6 @@ use std::fs::File;
 use std::io;
 use std::iter::Peekable;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 
 use super::copy::{Buffer, chunks, go_direct};
 use super::extents::{Extent, data_ranges, extents};
@@ -42,14 +41,13 @@ pub fn by_content<'a>(
     let mut compare = move |chunk: Range<u64>| {
         new.read(target, &chunk)?;
         // The base may end sooner, and reads as zeros from there on.
-        let present = usize::try_from(base.metadata()?.len().saturating_sub(chunk.start))
-            .map_or(new.len(), |left| left.min(new.len()));
-        base.read_exact_at(&mut old.resize(new.len())[..present], chunk.start)?;
-        old[present..].fill(0);
+        old.read(base, &(chunk.start..base.metadata()?.len().clamp(chunk.start, chunk.end)))?;
+        let present = old.len();
+        old.resize(new.len())[present..].fill(0);
         let blocks = (chunk.start..).step_by(BLOCK).zip(old.chunks(BLOCK).zip(new.chunks(BLOCK)));
-        Ok(blocks.filter(|(_, (old, new))| old != new).map(|(at, _)| Ok(at..at + BLOCK as u64)).collect())
+        Ok(blocks.filter(|(_, (old, new))| old != new).map(|(at, (_, new))| Ok(at..at + new.len() as u64)).collect())
     };
-    let suspects = chunks(unless_known_equal(runs(base), runs(target), within.clone()));
+    let suspects = chunks(unless_known_equal(runs(base), runs(target), within.clone()), within.end);
     suspects.flat_map(move |chunk| chunk.and_then(&mut compare).unwrap_or_else(|error| vec![Err(error)]))
 }
 

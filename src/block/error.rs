@@ -51,8 +51,10 @@ pub enum Error {
         "the source holds a btrfs that was copied with its log unreplayed; restore it as raw block, or copy it again"
     )]
     UnreplayedLog,
-    #[error("the kernel refuses to grow this ext4 while it is mounted: {0}; it grows when it is next staged")]
-    OnlineGrowthRefused(&'static str),
+    #[error("the kernel refuses to grow this {filesystem} while it is mounted: {cause}; {way_out}")]
+    OnlineGrowthRefused { filesystem: Filesystem, cause: &'static str, way_out: &'static str },
+    #[error("the btrfs cannot grow while a balance or a change of its devices is running; try again afterwards")]
+    BtrfsBusy,
     #[error("the filesystem is mounted read-only, so it cannot grow; it grows when it is next staged writable")]
     ReadOnlyGrowth,
 }

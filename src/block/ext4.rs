@@ -1,11 +1,12 @@
 //! What only ext4 needs: checks before mounting, offline growth and `lost+found`.
 
-use std::os::unix::fs::FileExt;
+use std::fs::File;
 
 use rustix::fs::AtFlags;
 use rustix::io::Errno;
 
-use super::tool::{E2FSCK, RESIZE2FS};
+use super::copy::Buffer;
+use super::tool::{E2FSCK, RESIZE2FS, TUNE2FS};
 use super::{Disk, Error, Mount, Result};
 use crate::os::Context;
 
@@ -16,9 +17,11 @@ pub struct Superblock([u8; 1024]);
 
 impl Superblock {
     /// Gives `None` if the device does not start like an ext4.
-    pub fn read(device: &Disk) -> Result<Option<Self>> {
+    pub fn read(device: &File) -> Result<Option<Self>> {
+        let mut start = Buffer::default();
+        start.read(device, &(0..2048)).doing("read the ext4 superblock")?;
         let mut superblock = Self([0; 1024]);
-        device.file.read_exact_at(&mut superblock.0, 1024).doing(format_args!("read {device}"))?;
+        superblock.0.copy_from_slice(&start[1024..]);
         let is_plausible = superblock.field(0x38, 2) == 0xEF53 && superblock.field(0x18, 4) <= 6;
         Ok((is_plausible && superblock.field(0x20, 4) > 0).then_some(superblock))
     }
@@ -40,12 +43,17 @@ impl Superblock {
         self.field(0x5C, 4) & RESIZE_INODE == 0 && self.field(0x60, 4) & META_BG != 0
     }
 
+    /// It is chosen by mkfs, and does not grow with the filesystem.
+    pub fn journal_size(&self) -> u64 {
+        self.field(0x148, 4) << 32 | self.field(0x14C, 4)
+    }
+
     pub(super) fn block_size(&self) -> u64 {
         1024 << self.field(0x18, 4)
     }
 
     /// A last group too small for its own tables is left out, so a full-grown ext4 may end early.
-    pub(super) fn is_smaller_than(&self, device_size: u64) -> bool {
+    pub fn is_smaller_than(&self, device_size: u64) -> bool {
         let blocks = self.field(0x04, 4) | self.field(0x150, 4) << 32;
         let available = device_size / self.block_size();
         let tail = available % self.field(0x20, 4);
@@ -77,6 +85,22 @@ fn fsck(device: &Disk, mode: &str) -> Result<()> {
 /// Grows an unmounted filesystem that has just passed [`check`].
 pub fn grow_offline(device: &Disk) -> Result<()> {
     RESIZE2FS.run(&["-f", &device.to_string()])
+}
+
+/// Grows an unmounted ext4 of any layout. An interruption can ruin it, so it must be a copy that is then thrown away.
+pub(super) fn grow_copy(device: &Disk) -> Result<()> {
+    check(device)?;
+    // resize2fs 1.47.0 corrupts a filesystem that has this feature, if it grows it far enough.
+    TUNE2FS.run(&["-O", "^resize_inode", &device.to_string()])?;
+    recover_from_growth(device)?;
+    grow_offline(device)?;
+    E2FSCK.run(&["-fn", &device.to_string()])
+}
+
+/// Whether the ext4 that is mounted from `device` writes file data through its journal.
+pub fn journals_data(device: &Disk) -> Result<bool> {
+    let options = std::fs::read_to_string(format!("/proc/fs/ext4/{}/options", device.name));
+    Ok(options.doing("read the options of the ext4")?.lines().any(|option| option == "data=journal"))
 }
 
 /// e2fsck takes its absence for damage.

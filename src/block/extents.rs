@@ -61,3 +61,29 @@ pub fn total(file: &File, counts: impl Fn(&Extent) -> bool) -> io::Result<u64> {
         .map(|extent| extent.map(|extent| if counts(&extent) { extent.range.end - extent.range.start } else { 0 }))
         .sum()
 }
+
+/// Whether another file has any of its blocks.
+pub fn shares_any(file: &File) -> io::Result<bool> {
+    let first = extents(file).find(|extent| !extent.as_ref().is_ok_and(|extent| !extent.is_shared));
+    Ok(first.transpose()?.is_some())
+}
+
+#[derive(Default)]
+pub struct Tally {
+    pub extents: u64,
+    pub bytes: u64,
+    /// The bytes that no other file has.
+    pub unshared: u64,
+}
+
+pub fn tally(file: &File) -> io::Result<Tally> {
+    extents(file).try_fold(Tally::default(), |so_far, extent| {
+        let extent = extent?;
+        let length = extent.range.end - extent.range.start;
+        Ok(Tally {
+            extents: so_far.extents + 1,
+            bytes: so_far.bytes + length,
+            unshared: so_far.unshared + if extent.is_shared { 0 } else { length },
+        })
+    })
+}

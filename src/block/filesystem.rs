@@ -21,6 +21,17 @@ impl Filesystem {
         if size >= Self::Xfs.minimum_size() { Self::Xfs } else { Self::Ext4 }
     }
 
+    /// The filesystem that `file` lies on, if it is one of these.
+    pub fn holding(file: &std::fs::File) -> nix::Result<Option<Self>> {
+        use nix::sys::statfs::{BTRFS_SUPER_MAGIC, EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, fstatfs};
+        Ok(match fstatfs(file)?.filesystem_type() {
+            XFS_SUPER_MAGIC => Some(Self::Xfs),
+            EXT4_SUPER_MAGIC => Some(Self::Ext4),
+            BTRFS_SUPER_MAGIC => Some(Self::Btrfs),
+            _ => None,
+        })
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Xfs => "xfs",

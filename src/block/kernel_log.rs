@@ -13,7 +13,7 @@ impl KernelLog {
     }
 
     /// The first few warnings and errors about `device`.
-    pub fn complaints(self, device: &str) -> Vec<String> {
+    pub fn complaints(&self, device: &str) -> Vec<String> {
         const WARNING: u32 = 4;
         let name = format!("{device})");
         let is_complaint = |line: String| {
@@ -21,7 +21,7 @@ impl KernelLog {
             let level = header.split(',').next()?.parse::<u32>().ok()? % 8;
             (level <= WARNING && text.contains(&name)).then(|| text.to_owned())
         };
-        self.0.map(|log| messages(&log).filter_map(is_complaint).take(3).collect()).unwrap_or_default()
+        self.0.as_ref().map(|log| messages(log).filter_map(is_complaint).take(3).collect()).unwrap_or_default()
     }
 }
 

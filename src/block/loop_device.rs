@@ -3,7 +3,7 @@
 use std::fmt;
 use std::fs::{self, File};
 use std::io::{self, Seek, SeekFrom};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::PathBuf;
 
 use linux_raw_sys::loop_device::{LO_FLAGS_AUTOCLEAR, LO_FLAGS_DIRECT_IO, LO_FLAGS_READ_ONLY, loop_info64};
@@ -12,7 +12,7 @@ use nix::libc;
 
 use super::disk::open_exclusively;
 use super::{Error, Result, copy, sys, users};
-use crate::os::{Context, patiently};
+use crate::os::{Context, if_exists, patiently};
 
 pub(super) const READ_ONLY: u32 = LO_FLAGS_READ_ONLY as u32;
 pub(super) const AUTOCLEAR: u32 = LO_FLAGS_AUTOCLEAR as u32;
@@ -56,6 +56,10 @@ impl LoopNumber {
         self.attribute(DISCARD_LIMIT).as_deref() == Some("0")
     }
 
+    pub fn is_write_protected(self) -> bool {
+        self.attribute("ro").as_deref() == Some("1")
+    }
+
     pub fn owner(self) -> Option<Owner> {
         self.attribute("loop/sizelimit")?.parse().ok().filter(|limit| *limit >= Owner::LOWEST).map(Owner)
     }
@@ -67,8 +71,22 @@ impl LoopNumber {
         Ok(File::open(self.path()).and_then(|file| Ok(sever(file)?)).doing(format_args!("cut {self} off"))?)
     }
 
+    /// Undoes what a pod may have done to the device's node, which it reached through a bind mount.
+    pub(super) fn reset_permissions(self) -> Result<()> {
+        let reset = || {
+            let path = self.path();
+            std::os::unix::fs::chown(&path, Some(0), Some(0))?;
+            match rustix::fs::removexattr(&path, "system.posix_acl_access") {
+                Err(rustix::io::Errno::NODATA | rustix::io::Errno::OPNOTSUPP) => {}
+                removed => removed?,
+            }
+            fs::set_permissions(&path, fs::Permissions::from_mode(0o600))
+        };
+        Ok(if_exists(reset()).map(drop).doing(format_args!("reset the permissions of {self}"))?)
+    }
+
     /// Unbinds the device and confirms it. If anything still uses it, it stays as it was.
-    pub(super) fn unbind(self) -> Result<()> {
+    pub(super) fn unbind(self, before_unbinding: impl FnOnce() -> Result<()>) -> Result<()> {
         let in_use = || Error::DeviceInUse { device: self, users: users::describe(self) };
         let Some(name) = self.backing_name() else { return Ok(()) };
         let is_released = || self.backing_name().is_none_or(|now| now != name);
@@ -77,6 +95,7 @@ impl LoopNumber {
             Err(_) if is_released() => return Ok(()),
             opened => opened.doing(format_args!("open {self}"))?.ok_or_else(in_use)?,
         };
+        before_unbinding()?;
         match sys::loop_clear(&file) {
             Ok(()) | Err(Errno::ENXIO) => drop(file),
             Err(errno) => Err(errno).doing(format_args!("unbind {self}"))?,
@@ -108,6 +127,15 @@ pub struct Mapping {
     /// Whether discards and zeroing may punch holes in the file.
     pub discard: bool,
     pub owner: Option<Owner>,
+    /// Whether pods get the device's node, and so can change it. Such a device never serves another volume.
+    pub is_handed_out: bool,
+}
+
+impl Mapping {
+    /// For a writable device that only the driver uses.
+    pub fn private(sector_size: u32) -> Self {
+        Self { sector_size, read_only: false, discard: true, owner: None, is_handed_out: false }
+    }
 }
 
 /// Tells the devices of nodes that share a kernel, as kind's do. It is kept as a size limit that no image
@@ -164,6 +192,31 @@ impl LoopDevice {
 
     pub fn size(&self) -> Result<u64> {
         Ok((&self.file).seek(SeekFrom::End(0)).doing(format_args!("measure {}", self.number))?)
+    }
+
+    pub fn sector_size(&self) -> Option<u32> {
+        self.number.attribute("queue/logical_block_size")?.parse().ok()
+    }
+
+    /// Turns direct I/O on if the backing file now allows it. From Linux 6.15, only a new mapping notices that.
+    pub fn try_direct_io(&self) {
+        _ = sys::loop_use_direct_io(&self.file);
+    }
+
+    /// Whether [`LoopNumber::sever`] has cut off a device that was writable.
+    pub fn is_severed(&self) -> bool {
+        !self.is_read_only() && self.number.is_write_protected()
+    }
+
+    /// Undoes [`LoopNumber::sever`], given how the device was mapped.
+    pub fn reconnect(&self, mapping: Mapping) -> Result<()> {
+        let limit = mapping.owner.map_or(0, |owner| owner.0);
+        sys::loop_limit_size(&self.file, limit).doing(format_args!("reconnect {}", self.number))?;
+        // Older kernels have just reset that.
+        if !mapping.discard {
+            self.forbid_discard()?;
+        }
+        Ok(sys::set_read_only(&self.file, false).doing(format_args!("reconnect {}", self.number))?)
     }
 
     /// False for a device that was fenced or cut off.

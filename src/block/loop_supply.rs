@@ -5,6 +5,7 @@
 //! 20 ms for the kernel, so both happen off the caller's path: two devices are kept ready with
 //! discard off. They are parked on an empty memory file, which keeps other programs from taking them.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
@@ -29,6 +30,8 @@ pub struct LoopSupply {
     control: File,
     added: AtomicU32,
     spares: Mutex<Vec<LoopDevice>>,
+    /// The mapped devices that may become spares again: this process mapped them, and no pod gets their nodes.
+    reusable: Mutex<HashSet<LoopNumber>>,
     chores: Mutex<Vec<JoinHandle<()>>>,
 }
 
@@ -39,7 +42,13 @@ impl LoopSupply {
         if rustix::fs::statvfs("/sys").doing("inspect /sys")?.f_flag.contains(rustix::fs::StatVfsMountFlags::RDONLY) {
             return Err(Error::ReadOnlySys);
         }
-        let supply = Arc::new(Self { control, added: 0.into(), spares: Mutex::default(), chores: Mutex::default() });
+        let supply = Arc::new(Self {
+            control,
+            added: 0.into(),
+            spares: Mutex::default(),
+            reusable: Mutex::default(),
+            chores: Mutex::default(),
+        });
         let abandoned = LoopNumber::all()?.into_iter().filter(|number| NUMBERS.contains(&number.0));
         let abandoned: Vec<_> = abandoned.filter(|number| number.backing_name().is_none()).collect();
         for _ in 0..SPARES {
@@ -82,6 +91,9 @@ impl LoopSupply {
             self.release(number)?;
             return Err(error);
         }
+        if !mapping.is_handed_out {
+            self.reusable.lock().insert(number);
+        }
         Ok(device)
     }
 
@@ -92,7 +104,7 @@ impl LoopSupply {
         sector_size: u32,
         work: impl FnOnce(&LoopDevice) -> Result<T, E>,
     ) -> Result<T, E> {
-        let mapping = Mapping { sector_size, read_only: false, discard: true, owner: None };
+        let mapping = Mapping::private(sector_size);
         let device = self.bind_new(|number| bind(number, backing, mapping, DIRECT_IO | AUTOCLEAR))?;
         let (outcome, number) = (work(&device), device.number);
         drop(device);
@@ -102,8 +114,10 @@ impl LoopSupply {
 
     /// Unbinds a device, or says who still uses it. The caller must not have it open.
     pub fn release(self: &Arc<Self>, number: LoopNumber) -> Result<()> {
-        let worth_keeping = number.forbids_discard();
-        number.unbind()?;
+        let is_reusable = self.reusable.lock().remove(&number);
+        let worth_keeping = is_reusable && number.forbids_discard();
+        // Another program may take the device between its unbinding and its removal.
+        number.unbind(|| if is_reusable { Ok(()) } else { number.reset_permissions() })?;
         if NUMBERS.contains(&number.0) {
             self.in_background(move |supply| {
                 if worth_keeping && supply.spares.lock().len() < SPARES {
@@ -168,12 +182,7 @@ impl LoopSupply {
     /// A parked device unbinds itself when it is closed, by a kill too.
     fn park(number: LoopNumber) -> Result<Option<LoopDevice>> {
         let nothing = memfd_create("bowline-spare", MemfdFlags::CLOEXEC).doing("make a memory file")?;
-        bind(
-            number,
-            &nothing.into(),
-            Mapping { sector_size: 512, read_only: false, discard: true, owner: None },
-            AUTOCLEAR,
-        )
+        bind(number, &nothing.into(), Mapping::private(512), AUTOCLEAR)
     }
 
     fn shelve(&self, device: LoopDevice) -> Result<()> {

@@ -5,6 +5,8 @@ use std::sync::OnceLock;
 
 use super::tool::{self, Tool};
 use super::{Disk, Filesystem, MkfsOptions, Result};
+use crate::os::Context;
+use crate::quantity::{GIB, MIB};
 
 const EXT4_FEATURES: &str = "none,has_journal,ext_attr,dir_index,filetype,extent,flex_bg,sparse_super,large_file,\
                              huge_file,dir_nlink,extra_isize,metadata_csum,64bit,meta_bg";
@@ -23,11 +25,11 @@ pub enum Target<'a> {
 }
 
 pub fn format(filesystem: Filesystem, target: Target, sector_size: u32, options: &MkfsOptions) -> Result<()> {
-    let (path, is_zeroed) = match target {
-        Target::Image(image) => (tool::path_of(image), true),
-        Target::Device { device, is_zeroed } => (device.to_string(), is_zeroed),
+    let (path, size, is_zeroed) = match target {
+        Target::Image(image) => (tool::path_of(image), image.metadata().doing("inspect the image")?.len(), true),
+        Target::Device { device, is_zeroed } => (device.to_string(), device.size()?, is_zeroed),
     };
-    let mut arguments = arguments(filesystem, version(filesystem)?, sector_size, is_zeroed, options);
+    let mut arguments = arguments(filesystem, version(filesystem)?, Shape { size, sector_size, is_zeroed }, options);
     arguments.push(path);
     program(filesystem).run(&arguments.iter().map(String::as_str).collect::<Vec<_>>())
 }
@@ -54,14 +56,31 @@ fn version(filesystem: Filesystem) -> Result<(u32, u32)> {
     }
 }
 
-fn arguments(
-    filesystem: Filesystem,
-    version: (u32, u32),
+/// What mkfs is about to write to.
+#[derive(Clone, Copy)]
+struct Shape {
+    size: u64,
     sector_size: u32,
     is_zeroed: bool,
-    options: &MkfsOptions,
-) -> Vec<String> {
+}
+
+/// As many as plain mkfs.ext4 gives: one for each 4 KiB of a small filesystem, and for each 16 KiB of a large one.
+/// Growth adds as many for every 128 MiB as the first had, which is the reason for the least number.
+fn ext4_inodes(size: u64) -> u64 {
+    (size / 4096).clamp(8192, 131_072).max(size / 16384)
+}
+
+/// In MiB. It meets mkfs.ext4's own choice at each of that one's steps, and rises evenly in between, so that a
+/// volume just past a step does not hold less than one just before it.
+fn ext4_journal_size(size: u64) -> u64 {
+    if size <= 2 * GIB { (size / (32 * MIB)).max(4) } else { (size / (128 * MIB)).clamp(64, 1024) }
+}
+
+fn arguments(filesystem: Filesystem, version: (u32, u32), shape: Shape, options: &MkfsOptions) -> Vec<String> {
+    let Shape { size, sector_size, is_zeroed } = shape;
     let sector = format!("size={sector_size}");
+    let bytes_for_inode = format!("-i{}", size / ext4_inodes(size));
+    let journal_size = format!("size={}", ext4_journal_size(size));
     // On zeros, mkfs.ext4 can skip the journal and the inode tables.
     let [journal, tables] =
         ["lazy_journal_init", "assume_storage_prezeroed"].map(|key| format!("{key}={}", u8::from(is_zeroed)));
@@ -80,8 +99,9 @@ fn arguments(
             ],
         ),
         Filesystem::Ext4 => (
-            &["-q", "-F", "-b4096", "-I256", "-i16384", "-m0"],
+            &["-q", "-F", "-b4096", "-I256", &bytes_for_inode, "-m0"],
             &[
+                ("-J", &journal_size, (0, 0)),
                 ("-O", EXT4_FEATURES, (0, 0)),
                 ("-E", "nodiscard", (0, 0)),
                 ("-E", "lazy_itable_init=1", (0, 0)),
@@ -89,7 +109,8 @@ fn arguments(
                 ("-E", &tables, (1, 47)),
             ],
         ),
-        Filesystem::Btrfs => (&["-q", "-f", "-K"], &[("-O", "^block-group-tree", (6, 3))]),
+        // The sector is by default the page size, and one of 64 KiB does not mount where pages are smaller.
+        Filesystem::Btrfs => (&["-q", "-f", "-K", "-s4096"], &[("-O", "^block-group-tree", (6, 3))]),
     };
 
     // Some programs refuse a repeated setting and others keep only a flag's last use, so each flag
@@ -114,9 +135,16 @@ fn arguments(
 mod tests {
     use super::*;
 
+    const SHAPE: Shape = Shape { size: GIB, sector_size: 512, is_zeroed: true };
+
+    #[test]
+    fn the_sector_of_a_btrfs_does_not_depend_on_the_page_size() {
+        assert!(arguments(Filesystem::Btrfs, (6, 2), SHAPE, &MkfsOptions::default()).contains(&"-s4096".into()));
+    }
+
     #[test]
     fn newer_features_are_turned_off_only_where_mkfs_knows_them() {
-        let xfs = |version| arguments(Filesystem::Xfs, version, 4096, true, &MkfsOptions::default()).join(" ");
+        let xfs = |version| arguments(Filesystem::Xfs, version, SHAPE, &MkfsOptions::default()).join(" ");
         assert!(!xfs((5, 13)).contains("nrext64"));
         assert!(xfs((6, 18)).ends_with("rmapbt=0,metadir=0 -i nrext64=0,exchange=0 -n parent=0"));
     }
@@ -124,7 +152,7 @@ mod tests {
     #[test]
     fn the_users_setting_replaces_ours() {
         let options = MkfsOptions::parse(Filesystem::Xfs, "-m bigtime=0").unwrap();
-        let line = arguments(Filesystem::Xfs, (6, 1), 512, true, &options).join(" ");
+        let line = arguments(Filesystem::Xfs, (6, 1), SHAPE, &options).join(" ");
         assert_eq!(line, "-q -f -K -s size=512 -m inobtcount=1,rmapbt=0,bigtime=0 -i nrext64=0");
     }
 }

@@ -1,6 +1,8 @@
 //! The shared block layer: loop devices, filesystems and mounts. It knows nothing of pools or volumes.
 
 pub mod btrfs;
+pub mod btrfs_extents;
+pub mod container;
 pub mod copy;
 mod counters;
 pub mod delta;
@@ -31,12 +33,13 @@ mod throttle;
 mod tool;
 pub mod tree;
 mod users;
+pub mod xfs;
 
 pub use counters::Counters;
 pub use disk::Disk;
 pub use error::{Error, Result};
 pub use filesystem::Filesystem;
-pub use grow::grow_online;
+pub use grow::{grow_copy, grow_online};
 pub use loop_device::{LoopDevice, LoopNumber, Mapping, Owner};
 pub use loop_supply::LoopSupply;
 pub use mkfs_options::MkfsOptions;

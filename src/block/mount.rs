@@ -54,6 +54,13 @@ impl Mount {
         Err(Error::Unmountable { filesystem, device: device.to_string(), cause })
     }
 
+    /// Fails if the filesystem does not know one of the options. Whether they suit each other takes a real mount.
+    pub fn check_options(filesystem: Filesystem, options: &MountOptions) -> Result<()> {
+        let context = open_context(filesystem)?;
+        let explain = |errno: Errno| context_errors(&context).next().unwrap_or_else(|| errno.to_string());
+        set_options(&context, &options.filesystem, explain)
+    }
+
     /// Tries the first `count` filesystem options. The inner error is the kernel's reason for refusing.
     fn create(
         filesystem: Filesystem,
@@ -61,12 +68,10 @@ impl Mount {
         options: &MountOptions,
         count: usize,
     ) -> Result<Result<Self, String>> {
-        let context = api::fsopen(filesystem.name(), FsOpenFlags::FSOPEN_CLOEXEC);
-        let context = File::from(context.doing(format_args!("load the kernel's {filesystem} driver"))?);
+        let context = open_context(filesystem)?;
         let log = KernelLog::from_now();
         let explain = |errno: Errno| {
-            let direct = kernel_log::messages(&context).filter_map(|line| Some(line.strip_prefix("e ")?.to_owned()));
-            let lines: Vec<_> = direct.chain(log.complaints(&device.name)).collect();
+            let lines: Vec<_> = context_errors(&context).chain(log.complaints(&device.name)).collect();
             if lines.is_empty() { errno.to_string() } else { lines.join("; ") }
         };
 
@@ -78,15 +83,7 @@ impl Mount {
             // A copy has its source's UUID, and XFS would refuse to mount the two side by side.
             api::fsconfig_set_flag(&context, "nouuid").doing("set nouuid")?;
         }
-        for (key, value) in &options.filesystem[..count] {
-            let set = match value {
-                Some(value) => api::fsconfig_set_string(&context, key, value),
-                None => api::fsconfig_set_flag(&context, key),
-            };
-            if let Err(errno) = set {
-                return Err(bad_option(key, value.as_deref(), explain(errno)));
-            }
-        }
+        set_options(&context, &options.filesystem[..count], explain)?;
         let mounted = api::fsconfig_create(&context)
             .and_then(|()| api::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, options.set));
         Ok(mounted.map(Self).map_err(explain))
@@ -192,6 +189,25 @@ impl Mount {
     pub fn is_read_only(&self) -> Result<bool> {
         Ok(self.statistics()?.f_flag.contains(StatVfsMountFlags::RDONLY))
     }
+}
+
+fn open_context(filesystem: Filesystem) -> Result<File> {
+    let context = api::fsopen(filesystem.name(), FsOpenFlags::FSOPEN_CLOEXEC);
+    Ok(context.doing(format_args!("load the kernel's {filesystem} driver"))?.into())
+}
+
+fn context_errors(context: &File) -> impl Iterator<Item = String> {
+    kernel_log::messages(context).filter_map(|line| Some(line.strip_prefix("e ")?.to_owned()))
+}
+
+fn set_options(context: &File, options: &[(String, Option<String>)], explain: impl Fn(Errno) -> String) -> Result<()> {
+    options.iter().try_for_each(|(key, value)| {
+        let set = match value {
+            Some(value) => api::fsconfig_set_string(context, key, value),
+            None => api::fsconfig_set_flag(context, key),
+        };
+        set.map_err(|errno| bad_option(key, value.as_deref(), explain(errno)))
+    })
 }
 
 /// Unmounts for real: a lazy unmount would hide that the filesystem is still in use.

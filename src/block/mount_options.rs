@@ -47,6 +47,37 @@ impl MountOptions {
         self.set.contains(Attr::MOUNT_ATTR_RDONLY)
     }
 
+    /// Whether any is for the filesystem to judge.
+    pub fn has_filesystem_options(&self) -> bool {
+        !self.filesystem.is_empty()
+    }
+
+    /// Whether xfs and ext4 would both take them all.
+    pub fn suit_any_filesystem(&self) -> bool {
+        const COMMON: [&str; 14] = [
+            "async",
+            "context",
+            "defcontext",
+            "dirsync",
+            "discard",
+            "fscontext",
+            "grpid",
+            "grpquota",
+            "lazytime",
+            "nodiscard",
+            "nolazytime",
+            "rootcontext",
+            "sync",
+            "usrquota",
+        ];
+        self.filesystem.iter().all(|(key, _)| COMMON.contains(&key.as_str()))
+    }
+
+    pub fn ask_to_journal_data(&self) -> bool {
+        let last = self.filesystem.iter().rfind(|(key, _)| key == "data");
+        last.is_some_and(|(_, value)| value.as_deref() == Some("journal"))
+    }
+
     pub fn force_read_only(&mut self) {
         self.turn(Attr::MOUNT_ATTR_RDONLY, true);
     }

@@ -3,7 +3,11 @@
 use serde::{Deserialize, Serialize};
 
 use super::tool::{BTRFS, E2FSCK, Tool, XFS_REPAIR};
-use super::{Disk, Filesystem, Mount, MountOptions, Result, ext4};
+use super::{Disk, Filesystem, Mount, MountOptions, Result, ext4, xfs};
+
+/// xfs_repair starts hundreds of threads for each allocation group of an xfs that has very many, unless
+/// prefetching is off.
+const MOST_GROUPS_TO_PREFETCH: u64 = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -25,8 +29,12 @@ pub fn repair(filesystem: Filesystem, device: &Disk) -> Result<(Verdict, String)
         Filesystem::Btrfs => (BTRFS, &["check", "--readonly"], &["check", "--repair", "--force"]),
     };
     let (path, mut transcript) = (device.to_string(), String::new());
+    let size = device.size()?;
+    let has_many_groups = filesystem == Filesystem::Xfs
+        && xfs::group_size(device.file())?.is_none_or(|group| size / group > MOST_GROUPS_TO_PREFETCH);
+    let bounds: &[&str] = if has_many_groups { &["-P"] } else { &[] };
     let mut passes = |options: &[&str]| {
-        let output = tool.output(&[options, &[&path]].concat())?;
+        let output = tool.output(&[options, bounds, &[&path]].concat())?;
         transcript += &output.text;
         // One that was killed has left its work half done.
         if output.status.code().is_none() { Err(tool.failure(output)) } else { Ok(output.status.success()) }

@@ -3,8 +3,11 @@
 use std::mem::zeroed;
 use std::os::fd::{AsFd, AsRawFd};
 
-use linux_raw_sys::btrfs::{btrfs_ioctl_dev_info_args, btrfs_ioctl_fs_info_args, btrfs_ioctl_vol_args};
-use linux_raw_sys::general::mount_attr;
+use linux_raw_sys::btrfs::{
+    BTRFS_EXTENT_DATA_KEY, btrfs_ioctl_dev_info_args, btrfs_ioctl_fs_info_args, btrfs_ioctl_search_args,
+    btrfs_ioctl_vol_args,
+};
+use linux_raw_sys::general::{file_dedupe_range_info, fsxattr, mount_attr};
 use linux_raw_sys::loop_device::{self as lo, loop_config, loop_info64};
 use nix::errno::Errno;
 use nix::libc;
@@ -30,6 +33,24 @@ pub struct XfsGrowth {
     pub max_inode_percent: u32,
 }
 
+/// `struct xfs_fsop_resblks`.
+#[repr(C)]
+#[derive(Default)]
+pub struct XfsReserve {
+    pub blocks: u64,
+    pub available_blocks: u64,
+}
+
+/// `struct file_dedupe_range`, with one destination.
+#[repr(C)]
+pub struct Deduplication {
+    offset: u64,
+    length: u64,
+    destinations: u16,
+    _reserved: [u16; 3],
+    destination: file_dedupe_range_info,
+}
+
 mod raw {
     use linux_raw_sys::ioctl;
 
@@ -42,6 +63,13 @@ mod raw {
     nix::ioctl_write_ptr_bad!(loop_set_status, lo::LOOP_SET_STATUS64, loop_info64);
     nix::ioctl_none_bad!(loop_clear, lo::LOOP_CLR_FD);
     nix::ioctl_none_bad!(loop_set_capacity, lo::LOOP_SET_CAPACITY);
+    nix::ioctl_write_int_bad!(loop_set_direct_io, lo::LOOP_SET_DIRECT_IO);
+    nix::ioctl_read_bad!(file_attributes, ioctl::FS_IOC_FSGETXATTR, fsxattr);
+    nix::ioctl_write_ptr_bad!(set_file_attributes, ioctl::FS_IOC_FSSETXATTR, fsxattr);
+    nix::ioctl_readwrite_bad!(deduplicate, ioctl::FIDEDUPERANGE, Deduplication);
+    nix::ioctl_readwrite!(xfs_set_reserve, b'X', 114, XfsReserve);
+    nix::ioctl_read!(xfs_reserve, b'X', 115, XfsReserve);
+    nix::ioctl_readwrite_bad!(btrfs_search, ioctl::BTRFS_IOC_TREE_SEARCH, btrfs_ioctl_search_args);
     nix::ioctl_write_ptr_bad!(set_read_only, ioctl::BLKROSET, libc::c_int);
     nix::ioctl_none_bad!(drop_cache, ioctl::BLKFLSBUF);
     nix::ioctl_none_bad!(freeze, ioctl::FIFREEZE);
@@ -111,6 +139,72 @@ pub fn loop_set_capacity(device: &impl AsFd) -> nix::Result<()> {
     unsafe { raw::loop_set_capacity(raw_fd(device)) }.map(drop)
 }
 
+pub fn loop_use_direct_io(device: &impl AsFd) -> nix::Result<()> {
+    // SAFETY: the argument is a plain number.
+    unsafe { raw::loop_set_direct_io(raw_fd(device), 1) }.map(drop)
+}
+
+pub fn file_attributes(file: &impl AsFd) -> nix::Result<fsxattr> {
+    // SAFETY: the struct holds only integers, and is the type this ioctl fills.
+    unsafe {
+        let mut attributes = zeroed();
+        raw::file_attributes(raw_fd(file), &mut attributes).map(|_| attributes)
+    }
+}
+
+pub fn set_file_attributes(file: &impl AsFd, attributes: &fsxattr) -> nix::Result<()> {
+    // SAFETY: `attributes` is the type this ioctl reads.
+    unsafe { raw::set_file_attributes(raw_fd(file), attributes) }.map(drop)
+}
+
+/// Gives `target` the blocks that `source` has at the same offset, if both hold the same bytes there.
+/// Returns whether they did.
+pub fn deduplicate(source: &impl AsFd, target: &impl AsFd, offset: u64, length: u64) -> nix::Result<bool> {
+    let destination = file_dedupe_range_info {
+        dest_fd: raw_fd(target).into(),
+        dest_offset: offset,
+        bytes_deduped: 0,
+        status: 0,
+        reserved: 0,
+    };
+    let mut request = Deduplication { offset, length, destinations: 1, _reserved: [0; 3], destination };
+    // SAFETY: `request` has the layout that this ioctl reads and fills, with the one destination that it declares.
+    unsafe { raw::deduplicate(raw_fd(source), &mut request) }?;
+    match request.destination.status {
+        errno @ ..0 => Err(Errno::from_raw(-errno)),
+        status => Ok(status == 0),
+    }
+}
+
+pub fn xfs_reserve(file: &impl AsFd) -> nix::Result<XfsReserve> {
+    let mut reserve = XfsReserve::default();
+    // SAFETY: the request number encodes the size of `reserve`, so the kernel writes no more than that.
+    unsafe { raw::xfs_reserve(raw_fd(file), &mut reserve) }.map(|_| reserve)
+}
+
+pub fn xfs_set_reserve(file: &impl AsFd, blocks: u64) -> nix::Result<()> {
+    let mut reserve = XfsReserve { blocks, available_blocks: 0 };
+    // SAFETY: the request number encodes the size of `reserve`, so the kernel touches no more than that.
+    unsafe { raw::xfs_set_reserve(raw_fd(file), &mut reserve) }.map(drop)
+}
+
+/// The next few extent items of an inode from `offset` on: how many, and their bytes, each after its header.
+pub fn btrfs_extent_items(file: &impl AsFd, inode: u64, offset: u64) -> nix::Result<(u32, Vec<u8>)> {
+    // SAFETY: the struct holds only integers, for which zero is valid.
+    let mut search: btrfs_ioctl_search_args = unsafe { zeroed() };
+    search.key.min_objectid = inode;
+    search.key.max_objectid = inode;
+    search.key.min_type = BTRFS_EXTENT_DATA_KEY;
+    search.key.max_type = BTRFS_EXTENT_DATA_KEY;
+    search.key.min_offset = offset;
+    search.key.max_offset = u64::MAX;
+    search.key.max_transid = u64::MAX;
+    search.key.nr_items = u32::MAX;
+    // SAFETY: `search` is the type this ioctl reads and fills.
+    unsafe { raw::btrfs_search(raw_fd(file), &mut search) }?;
+    Ok((search.key.nr_items, search.buf.iter().map(|byte| byte.to_ne_bytes()[0]).collect()))
+}
+
 pub fn set_read_only(device: &impl AsFd, read_only: bool) -> nix::Result<()> {
     // SAFETY: the ioctl reads one int, which outlives the call.
     unsafe { raw::set_read_only(raw_fd(device), &read_only.into()) }.map(drop)
@@ -165,13 +259,15 @@ pub fn btrfs_size(root: &impl AsFd) -> nix::Result<u64> {
     }
 }
 
-pub fn btrfs_grow(root: &impl AsFd) -> nix::Result<()> {
+/// Returns false if another exclusive operation, such as a balance, is in the way. The kernel reports that
+/// as a positive number, and not as an error.
+pub fn btrfs_grow(root: &impl AsFd) -> nix::Result<bool> {
     let mut request = btrfs_ioctl_vol_args { fd: 0, name: [0; _] };
     for (slot, byte) in request.name.iter_mut().zip(*b"max") {
         *slot = libc::c_char::from_ne_bytes([byte]);
     }
     // SAFETY: `request` is the type this ioctl reads, and its name ends in NUL.
-    unsafe { raw::btrfs_resize(raw_fd(root), &request) }.map(drop)
+    unsafe { raw::btrfs_resize(raw_fd(root), &request) }.map(|obstacle| obstacle == 0)
 }
 
 pub fn mount_setattr(mount: &impl AsFd, set: MountAttrFlags, clear: MountAttrFlags) -> nix::Result<()> {

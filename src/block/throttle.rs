@@ -22,6 +22,10 @@ impl Limits {
     pub fn is_none(&self) -> bool {
         *self == Self::default()
     }
+
+    pub fn restrict_writes(&self) -> bool {
+        self.write_iops > 0 || self.write_bytes_per_second > 0
+    }
 }
 
 /// The places where that cgroup may be. Kubelet names it after its cgroup driver.

@@ -32,6 +32,7 @@ pub const MKFS_BTRFS: Tool = Tool { program: "mkfs.btrfs", package: "btrfs-progs
 pub const BTRFSTUNE: Tool = Tool { program: "btrfstune", package: "btrfs-progs", turns: &FORMATTERS };
 pub const E2FSCK: Tool = Tool { program: "e2fsck", package: "e2fsprogs", turns: &CHECKERS };
 pub const RESIZE2FS: Tool = Tool { program: "resize2fs", package: "e2fsprogs", turns: &CHECKERS };
+pub const TUNE2FS: Tool = Tool { program: "tune2fs", package: "e2fsprogs", turns: &CHECKERS };
 pub const XFS_REPAIR: Tool = Tool { program: "xfs_repair", package: "xfsprogs", turns: &CHECKERS };
 pub const BTRFS: Tool = Tool { program: "btrfs", package: "btrfs-progs", turns: &CHECKERS };
 pub const BLKID: Tool = Tool { program: "blkid", package: "util-linux", turns: &FORMATTERS };

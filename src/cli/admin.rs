@@ -7,13 +7,15 @@ use tonic::{Code, Response, Status};
 
 use super::output::{inert, print};
 use super::{EndpointFlag, Outcome};
+use crate::block::Filesystem;
 use crate::block::repair::Verdict;
+use crate::cluster::admin::Repaired;
 use crate::cluster::admin::proto::admin_client::AdminClient;
 use crate::cluster::admin::proto::{ForceDetachRequest, OrphanRequest, RepairRequest, Report, RetireRequest};
 use crate::cluster::for_bulk;
 use crate::csi::proto::ProbeRequest;
 use crate::csi::proto::identity_client::IdentityClient;
-use crate::volume::Repair;
+use crate::volume::{Description, Repair};
 
 impl EndpointFlag {
     pub(super) fn channel(&self) -> Outcome<Channel> {
@@ -144,17 +146,40 @@ pub struct RepairFlags {
     #[arg(long)]
     passphrase_stdin: bool,
 
+    /// Use the copy that a move left when its other end was lost, though it may lack the latest writes
+    #[arg(long)]
+    yes: bool,
+
+    /// If its record is lost with its spare: it is a raw block volume
+    #[arg(long)]
+    block: bool,
+
+    /// If its record is lost with its spare: it holds xfs, ext4 or btrfs
+    #[arg(long, conflicts_with = "block")]
+    filesystem: Option<Filesystem>,
+
+    /// If its record is lost with its spare: a parameter of its class; may be repeated
+    #[arg(long = "parameter", short, value_name = "KEY=VALUE", value_parser = super::import::parameter)]
+    parameters: Vec<(String, String)>,
+
     #[command(flatten)]
     endpoint: EndpointFlag,
 }
 
-pub async fn repair(RepairFlags { volume, passphrase_stdin, endpoint }: RepairFlags) -> Outcome {
+pub async fn repair(flags: RepairFlags) -> Outcome {
+    let RepairFlags { volume, passphrase_stdin, yes, block, filesystem, parameters, endpoint } = flags;
+    let description = Description { filesystem, is_raw: block, parameters: parameters.into_iter().collect() };
     let passphrase = passphrase_stdin.then(|| std::io::read_to_string(std::io::stdin())).transpose()?;
     let request = RepairRequest {
         given: volume,
+        is_confirmed: yes,
+        description: serde_json::to_vec(&description)?.into(),
         secrets: passphrase.map(|text| ("passphrase".into(), text)).into_iter().collect(),
     };
-    let Repair { copy, verdict, transcript } = endpoint.report(endpoint.admin()?.repair(request).await)?;
+    let Repair { copy, verdict, transcript } = match endpoint.report(endpoint.admin()?.repair(request).await)? {
+        Repaired::Record(account) => return print(&account),
+        Repaired::Filesystem(repair) => repair,
+    };
     transcript.lines().try_for_each(|line| print(&inert(&line.replace('\t', "    "))))?;
     print(&format!("\nThe volume as it was before is kept as {copy}; `bowline remove-orphan` deletes that."))?;
     match verdict {

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{self, IsTerminal, Read, Write};
 use std::os::fd::AsFd;
-use std::os::unix::fs::FileExt;
+
 use std::path::{Path, PathBuf};
 
 use clap::Args;
@@ -65,7 +65,7 @@ impl Target {
         match self {
             Self::File(draft, _, aligned) => {
                 aligned.resize(data.len()).copy_from_slice(data);
-                draft.as_file().write_all_at(aligned, offset)
+                aligned.write(draft.as_file(), offset)
             }
             Self::Output(out, written) => {
                 let mut zeros = io::BufReader::with_capacity(1 << 16, io::repeat(0).take(offset - *written));
@@ -138,7 +138,7 @@ fn from_folder(folder: &Path, given: &str, bar: &ProgressBar, write: Sink) -> Ou
     bar.set_length(record.size);
     go_direct(&image);
     let mut buffer = Buffer::default();
-    for chunk in chunks(data_ranges(&image, 0..record.size)) {
+    for chunk in chunks(data_ranges(&image, 0..record.size), record.size) {
         let chunk = chunk.and_then(|chunk| buffer.read(&image, &chunk).map(|()| chunk)).doing("read the image")?;
         if !is_zero(&buffer) {
             write(chunk.start, &buffer)?;

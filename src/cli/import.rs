@@ -31,6 +31,10 @@ pub struct ImportFlags {
     #[arg(long)]
     block: bool,
 
+    /// Take the source for a raw disk even if it looks like a qcow2, another container or an archive
+    #[arg(long, requires = "block")]
+    verbatim: bool,
+
     /// xfs, ext4 or btrfs: what to make for a directory, or what an image has to hold
     #[arg(long, conflicts_with = "block")]
     filesystem: Option<String>,
@@ -46,12 +50,12 @@ pub struct ImportFlags {
     endpoint: EndpointFlag,
 }
 
-fn parameter(text: &str) -> Result<(String, String), &'static str> {
+pub fn parameter(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("write KEY=VALUE")
 }
 
 pub async fn run(flags: ImportFlags) -> Outcome {
-    let ImportFlags { source, claim, size, block, filesystem, parameters, manifest, endpoint } = flags;
+    let ImportFlags { source, claim, size, block, verbatim, filesystem, parameters, manifest, endpoint } = flags;
     // The server reads the source itself, and so reaches this process's input by its path.
     let input = || format!("/proc/{}/fd/0", std::process::id()).into();
     let source = if source.as_os_str() == "-" { input() } else { std::path::absolute(source)? };
@@ -62,6 +66,7 @@ pub async fn run(flags: ImportFlags) -> Outcome {
         source: source.into_os_string().into_vec().into(),
         size: size.map(|Bytes(size)| size),
         raw: block,
+        is_verbatim: verbatim,
         filesystem: filesystem.unwrap_or_default(),
         parameters,
     };

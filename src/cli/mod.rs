@@ -83,7 +83,7 @@ enum Command {
     Check(listings::QueryFlags),
     /// Delete a volume that has no PV, or release a stray loop device
     RemoveOrphan(admin::OrphanFlags),
-    /// Keep a copy of a volume that is not mounted, and repair its filesystem
+    /// Mend a volume's damaged record or else, after keeping a copy, its filesystem
     Repair(admin::RepairFlags),
     /// Bring back a deleted volume that its pool has kept, and print its PV and claim
     Undelete(pvs::UndeleteFlags),

@@ -10,7 +10,7 @@ use crate::block::PodCgroup;
 use crate::block::nfs::Export;
 use crate::choice::choose;
 use crate::cluster::LONGEST_SHARED_NAME;
-use crate::pool::{self, Reserve, Sharing};
+use crate::pool::{self, HostFolder, Overcommit, Reserve, Sharing};
 use crate::quantity::{Bytes, MIB};
 use crate::volume;
 
@@ -34,7 +34,11 @@ pub struct NodeFlags {
     #[arg(long, env = "BOWLINE_NFS", value_name = "NAME=SERVER:/PATH[?OPTION&…]", value_parser = nfs_flag)]
     nfs: Vec<Named<Export>>,
 
-    /// Mount exports in this process's network and under its host name, so that they outlive the driver's container
+    /// Where the host has a pool's directory, so that a disk that is missing there is noticed; may be repeated
+    #[arg(long, env = "BOWLINE_HOST_DIR", value_name = "NAME=DIR", value_parser = pool_flag, requires = "host_pid")]
+    host_dir: Vec<Named<PathBuf>>,
+
+    /// A process of the host, if the driver is in a container; exports are mounted in its network, and so outlive that
     #[arg(long, env = "BOWLINE_HOST_PID", value_name = "PID")]
     host_pid: Option<u32>,
 
@@ -51,9 +55,11 @@ pub struct NodeFlags {
     #[arg(long, env = "BOWLINE_REQUIRE_MOUNT", value_name = "NAME", value_delimiter = ',', value_parser = pool_name)]
     require_mount: Vec<String>,
 
-    /// How many times the space that thin volumes could really have may be promised to them
-    #[arg(long, env = "BOWLINE_OVERCOMMIT", default_value = "10", value_name = "RATIO", value_parser = ratio)]
-    overcommit: f64,
+    /// How many times the space that thin volumes could really have may be promised to them, in one pool or in all
+    /// that are on ext4 or xfs; may be repeated [default: 10 on those, and 1 on any other]
+    #[arg(long, env = "BOWLINE_OVERCOMMIT", value_name = "[NAME=]RATIO", value_delimiter = ',')]
+    #[arg(value_parser = for_pool(ratio))]
+    overcommit: Vec<(Option<String>, f64)>,
 
     /// How many volumes may be attached to this node at once
     #[arg(long, env = "BOWLINE_MAX_VOLUMES", default_value = "1024", value_name = "COUNT")]
@@ -135,11 +141,17 @@ impl NodeFlags {
             let reserve = setting_of(&name, &self.reserve).unwrap_or(DEFAULT_RESERVE);
             let keeps_deleted = setting_of(&name, &self.keep_deleted);
             let require_mount = self.require_mount.contains(&name);
+            let is_named = self.overcommit.iter().any(|(pool, _)| pool.as_ref() == Some(&name));
+            let scope = if is_named { Overcommit::Always } else { Overcommit::WhereSafe };
+            let overcommit = setting_of(&name, &self.overcommit).map(scope).unwrap_or_default();
+            let host_path = entries(&self.host_dir).find(|(pool, _)| *pool == name);
+            let on_host = self.host_pid.zip(host_path).map(|(pid, (_, path))| HostFolder { pid, path });
             pools.push(pool::Settings {
+                on_host,
                 name,
                 path,
                 reserve,
-                overcommit: self.overcommit,
+                overcommit,
                 require_mount,
                 keeps_deleted,
                 sharing,
@@ -147,7 +159,9 @@ impl NodeFlags {
         }
         let known: Vec<_> = pools.iter().map(|pool| (pool.name.as_str(), ())).collect();
         let scopes = self.reserve.iter().map(|(name, _)| name).chain(self.keep_deleted.iter().map(|(name, _)| name));
-        for name in scopes.flatten().chain(&self.require_mount) {
+        let scopes = scopes.chain(self.overcommit.iter().map(|(name, _)| name));
+        let on_host: Vec<_> = entries(&self.host_dir).map(|(name, _)| name).collect();
+        for name in scopes.flatten().chain(&self.require_mount).chain(&on_host) {
             choose("pool", name, &known)?;
         }
         let shared: Vec<_> =
@@ -207,6 +221,7 @@ fn setting_of<T: Copy>(pool: &str, given: &[(Option<String>, T)]) -> Option<T> {
     last_for(Some(pool)).or(last_for(None)).map(|(_, value)| *value)
 }
 
-fn ratio(text: &str) -> Result<f64, &'static str> {
-    text.trim().parse().ok().filter(|ratio| (1.0..=1e6).contains(ratio)).ok_or("write a number from 1 to 1000000")
+fn ratio(text: &str) -> Result<f64, String> {
+    let ratio = text.trim().parse().ok().filter(|ratio| (1.0..=1e6).contains(ratio));
+    ratio.ok_or_else(|| "write a number from 1 to 1000000".into())
 }

@@ -45,7 +45,7 @@ pub fn to_end(command: impl Future<Output = Outcome>) -> Outcome {
 }
 
 pub async fn serve(server: &ServerFlags, node: &NodeFlags, stop: CancellationToken) -> Outcome {
-    with_node(server, node, async |node, socket| {
+    with_node(server, node, &stop, async |node, socket| {
         let controller =
             ControllerService { cluster: Cluster::of_one(Arc::clone(&node)).await?, attaches: server.attach };
         Scraped { node: Some(Arc::clone(&node)), tls: None }.serve_on(server.metrics_address).await?;
@@ -63,7 +63,7 @@ pub async fn node(
     stop: CancellationToken,
 ) -> Outcome {
     let tls = Tls::load(&tls.tls_dir, Role::Node)?;
-    with_node(server, node, async |node, socket| {
+    with_node(server, node, &stop, async |node, socket| {
         let listener = TcpListener::bind(listen).await.doing(format_args!("listen on {listen}"))?;
         tracing::info!(address = %listener.local_addr()?, "listening for peers");
         Scraped { node: Some(Arc::clone(&node)), tls: Some(Arc::clone(&tls)) }.serve_on(server.metrics_address).await?;
@@ -102,6 +102,7 @@ pub async fn controller(
 async fn with_node(
     server: &ServerFlags,
     flags: &NodeFlags,
+    stop: &CancellationToken,
     role: impl AsyncFnOnce(Arc<Node>, Socket) -> Outcome,
 ) -> Outcome {
     let (settings, path) = (flags.settings(server)?, server.endpoint.socket_path()?);
@@ -109,7 +110,7 @@ async fn with_node(
         return Err("loop devices and mounts need root; run this with sudo, or in a privileged container".into());
     }
     let socket = Socket::bind(&path)?;
-    let node = Node::start(settings).await?;
+    let node = Node::start(settings, stop.clone()).await?;
     tracing::info!(version = env!("CARGO_PKG_VERSION"), node = node.id(), socket = ?path, "serving");
     let outcome = role(Arc::clone(&node), socket).await;
     node.drain().await;

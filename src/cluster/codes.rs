@@ -58,7 +58,9 @@ fn of_volume(error: &volume::Error) -> Code {
         TooSlow { .. } | Overran(_) | BeingWritten(_) | CalledOff | Sealed | ShutDown => Code::FailedPrecondition,
         Relocked | TurnedReadOnly | FoundDamage | Buffered(_) | HalfRepaired(_) | NoFilesystem | InUse
         | NotStray(_) => Code::FailedPrecondition,
+        CannotMend { .. } | MappedElsewhere => Code::FailedPrecondition,
         NoPassphrase
+        | JournalEscapesLimits
         | WrongPassphrase
         | CannotImport { .. }
         | Unknown(_)
@@ -69,7 +71,7 @@ fn of_volume(error: &volume::Error) -> Code {
         OverLimit { .. } | NotExpanded { .. } | SmallerThanSource(_) | PastTheEnd { .. } => Code::OutOfRange,
         NotFound(_) | NotMountedAt(_) => Code::NotFound,
         Busy(_) | MoveCalledOff => Code::Aborted,
-        PoolUnavailable { .. } | PoolAbsent { .. } | TransferBroken { .. } => Code::Unavailable,
+        PoolUnavailable { .. } | PoolAbsent { .. } | TransferBroken { .. } | Stopping => Code::Unavailable,
         NameTaken { .. } | AttachedDifferently(_) | Occupied(_) | MountedDifferently { .. } => Code::AlreadyExists,
         AttachLimit { .. } => Code::ResourceExhausted,
         DraftMissing(_) => Code::DataLoss,
@@ -108,7 +110,7 @@ fn of_pool(error: &pool::Error) -> Code {
         | DamagedPool { .. } => Code::Unavailable,
         NewerFormat { .. } | Locked(_) => Code::FailedPrecondition,
         DamagedRecord { .. } | ImageMissing(_) | ImageShort { .. } => Code::DataLoss,
-        Full { .. } | Overdrawn { .. } => Code::ResourceExhausted,
+        Full { .. } | Overdrawn { .. } | NearlyFull { .. } => Code::ResourceExhausted,
         TooLarge { .. } => Code::OutOfRange,
     }
 }
@@ -120,6 +122,7 @@ fn of_block(error: &block::Error) -> Code {
         BadMkfsOption { .. } | BadMountOption { .. } => Code::InvalidArgument,
         NoFreeDevice => Code::ResourceExhausted,
         NfsRefused { .. } => Code::Unavailable,
+        BtrfsBusy => Code::Aborted,
         ToolFailed { .. } | Unmountable { .. } => Code::Internal,
         NoLoopSupport(_)
         | NoDeviceMapper(_)
@@ -130,7 +133,7 @@ fn of_block(error: &block::Error) -> Code {
         | MountInUse(_)
         | ToolMissing { .. }
         | NeedsRepair { .. }
-        | OnlineGrowthRefused(_)
+        | OnlineGrowthRefused { .. }
         | UnreplayedLog
         | ReadOnlyGrowth => Code::FailedPrecondition,
     }

@@ -64,7 +64,7 @@ pub enum Error {
     TooManyMoves(usize),
     #[error(
         "{id} was moving when the pool at one end was lost; the copy in pool {pool} may lack the latest writes, so it \
-         is used only on your word, which the manual's page on moving volumes explains"
+         is used only on your word: run `bowline repair {id} --yes`, or delete the volume"
     )]
     Stranded { id: ImageId, pool: PoolId },
     #[error("{subject} still holds {left} volumes or snapshots")]

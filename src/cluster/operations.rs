@@ -8,7 +8,7 @@ use tonic::Code;
 use super::peer::ask;
 use super::{Cluster, Error, Located, Peer, Result, proto};
 use crate::pool::{ImageId, PoolId};
-use crate::volume::{Ailment, LimitChanges, Manner, Needs, SizeRange};
+use crate::volume::{Ailment, Manner, Modification, Needs, SizeRange};
 
 impl Cluster {
     pub async fn get(&self, id: ImageId) -> Result<Located> {
@@ -86,7 +86,7 @@ impl Cluster {
     }
 
     /// Each node that holds the volume is told, since each has a device of its own.
-    pub async fn modify(&self, id: ImageId, changes: LimitChanges) -> Result<()> {
+    pub async fn modify(&self, id: ImageId, changes: Modification) -> Result<()> {
         let request = &proto::ModifyRequest { id: id.to_string(), parameters: changes.merged_into(&HashMap::new()) };
         let modify = |any: Arc<Peer>| async move {
             ask!(any, modify, request.clone()).await?;

@@ -150,6 +150,7 @@ impl Cluster {
             source: spec.source.map(|id| id.to_string()),
             is_read_only: spec.is_read_only,
             needs_shared_pool: spec.needs_shared_pool,
+            mount_flags: spec.mount_flags.clone(),
             origin,
         };
         peer.located(ask!(peer, create, request).await?)

@@ -13,7 +13,7 @@ use super::wire::{self, parse, parse_optional};
 use super::{Error, Result, Role, Tls};
 use crate::pool::{self, Arrival, Key, Kind, Record};
 use crate::volume::{
-    self, Attachment, Chunk, Groundwork, LimitChanges, Needs, Node, Offer, Origin, Parameters, Remote, Secrets,
+    self, Attachment, Chunk, Groundwork, Modification, Needs, Node, Offer, Origin, Parameters, Remote, Secrets,
     VolumeSpec,
 };
 
@@ -114,6 +114,7 @@ impl peer_server::Peer for PeerService {
                 size: wire::size_range(request.size),
                 access: wire::access(request.access)?,
                 parameters: Parameters::parse(&request.parameters)?,
+                mount_flags: request.mount_flags,
                 source: parse_optional(request.source)?,
                 is_read_only: request.is_read_only,
                 needs_shared_pool: request.needs_shared_pool,
@@ -203,7 +204,7 @@ impl peer_server::Peer for PeerService {
 
     async fn modify(&self, request: Request<proto::ModifyRequest>) -> Reply<proto::Nothing> {
         self.answer(request, async |request| {
-            self.node.modify(parse(&request.id)?, LimitChanges::parse(&request.parameters)?).await?;
+            self.node.modify(parse(&request.id)?, Modification::parse(&request.parameters)?).await?;
             Ok(proto::Nothing {})
         })
         .await
@@ -360,6 +361,22 @@ impl peer_server::Peer for PeerService {
     async fn repair(&self, request: Request<proto::RepairRequest>) -> Reply<Document> {
         self.answer(request, async |proto::RepairRequest { id, secrets }| {
             Ok(Document::of(&self.node.repair(parse(&id)?, Secrets::read(&secrets)).await?))
+        })
+        .await
+    }
+
+    async fn mend_record(&self, request: Request<Document>) -> Reply<Document> {
+        self.answer(request, async |request| {
+            let (id, other, description) = wire::from_json(&request.json)?;
+            Ok(Document::of(&self.node.mend_record(id, other, description).await?))
+        })
+        .await
+    }
+
+    async fn adopt_stranded(&self, request: Request<proto::CopyRequest>) -> Reply<proto::Nothing> {
+        self.answer(request, async |request| {
+            self.node.adopt_stranded(parse(&request.pool)?, parse(&request.id)?).await?;
+            Ok(proto::Nothing {})
         })
         .await
     }

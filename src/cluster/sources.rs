@@ -8,7 +8,7 @@ use super::proto::create_request::Origin;
 use super::{Cluster, Located, Peer, Result, proto};
 use crate::block::Filesystem;
 use crate::pool::{ImageId, Key, Kind, PoolId};
-use crate::volume::{self, DEFAULT_MAX_FREEZE, Needs, SnapshotSpec, VolumeSpec};
+use crate::volume::{self, DEFAULT_MAX_FREEZE, Needs, SnapshotSpec, Summary, VolumeSpec};
 
 impl Cluster {
     /// If an earlier call made the volume, its source may be gone by now.
@@ -57,8 +57,8 @@ impl Cluster {
 
     /// Gives the source's size. What is sure to be refused is refused now, before anything is frozen for it.
     pub(super) async fn check_source(&self, spec: &VolumeSpec, source: ImageId) -> Result<u64> {
-        let size = self.get(source).await?.image.size;
-        spec.size.for_copy(size, Filesystem::Xfs.minimum_size())?;
+        let Summary { size, restore_size, .. } = self.get(source).await?.image;
+        spec.size.check_for_copy(size, restore_size, Filesystem::Xfs.minimum_size())?;
         let needs = Needs { accesses: vec![spec.access], shared_pool: false, sector_size: spec.parameters.sector_size };
         let unfit = self.objection(source, needs, Default::default()).await?;
         unfit.map_or(Ok(size), |objection| Err(volume::Error::UnfitSource(objection).into()))

@@ -90,9 +90,20 @@ fn group(group: Option<proto::Group>) -> Result<Option<Group>> {
 }
 
 impl From<Summary> for proto::Image {
-    fn from(Summary { id, size, holders, departed, source, taken_at, group, follows }: Summary) -> Self {
+    fn from(Summary { id, size, restore_size, holders, departed, source, taken_at, group, follows }: Summary) -> Self {
+        let restore_size = Some(restore_size).filter(|least| *least < size);
         let (source, taken_at) = (source.map(|id| id.to_string()), taken_at.map(Into::into));
-        Self { id: id.to_string(), size, holders, departed, source, taken_at, group: group.map(Into::into), follows }
+        Self {
+            id: id.to_string(),
+            size,
+            restore_size,
+            holders,
+            departed,
+            source,
+            taken_at,
+            group: group.map(Into::into),
+            follows,
+        }
     }
 }
 
@@ -104,6 +115,7 @@ impl TryFrom<proto::Image> for Summary {
         Ok(Self {
             id: parse(&image.id)?,
             size: image.size,
+            restore_size: image.restore_size.unwrap_or(image.size),
             holders: image.holders,
             departed: image.departed,
             source,
@@ -186,10 +198,10 @@ impl From<ailments::Ailment> for Ailment {
 impl From<PoolReport> for proto::PoolReport {
     fn from(PoolReport { name, is_shared, id, room, problem, travellers }: PoolReport) -> Self {
         let room = room.map(|Room { thick, thin, largest }| proto::pool_report::Room { thick, thin, largest });
-        let Travellers { guests, in_transit, ahead } = travellers;
-        let [guests, in_transit, ahead] =
-            [guests, in_transit, ahead].map(|ids| ids.iter().map(ToString::to_string).collect());
-        Self { name, is_shared, id: id.map(|id| id.to_string()), room, problem, guests, in_transit, ahead }
+        let Travellers { guests, in_transit, ahead, departed } = travellers;
+        let [guests, in_transit, ahead, departed] =
+            [guests, in_transit, ahead, departed].map(|ids| ids.iter().map(ToString::to_string).collect());
+        Self { name, is_shared, id: id.map(|id| id.to_string()), room, problem, guests, in_transit, ahead, departed }
     }
 }
 
@@ -197,11 +209,11 @@ impl TryFrom<proto::PoolReport> for PoolReport {
     type Error = Error;
 
     fn try_from(report: proto::PoolReport) -> Result<Self> {
-        let proto::PoolReport { name, is_shared, id, room, problem, guests, in_transit, ahead } = report;
+        let proto::PoolReport { name, is_shared, id, room, problem, guests, in_transit, ahead, departed } = report;
         let room = room.map(|proto::pool_report::Room { thick, thin, largest }| Room { thick, thin, largest });
-        let [guests, in_transit, ahead] =
-            [guests, in_transit, ahead].map(|ids| ids.iter().map(|id| parse(id)).collect::<Result<_>>());
-        let travellers = Travellers { guests: guests?, in_transit: in_transit?, ahead: ahead? };
+        let [guests, in_transit, ahead, departed] =
+            [guests, in_transit, ahead, departed].map(|ids| ids.iter().map(|id| parse(id)).collect::<Result<_>>());
+        let travellers = Travellers { guests: guests?, in_transit: in_transit?, ahead: ahead?, departed: departed? };
         Ok(Self { name, is_shared, id: parse_optional(id)?, room, problem, travellers })
     }
 }

@@ -63,10 +63,13 @@ impl Controller for ControllerService {
             needs_shared_pool: parse::needs_shared_pool(&capabilities, source.is_some()),
             size: parse::size_range(request.capacity_range)?,
             parameters: Parameters::parse(&parameters)?,
+            // A claim has one capability for each access mode, all with its class's options.
+            mount_flags: capabilities[0].mount_flags().to_vec(),
             is_read_only: only_reads && source.is_some(),
             source: source.map(|source| source.existing()).transpose()?,
         };
-        let created = self.cluster.create(&spec, &locality).await?;
+        let mut created = self.cluster.create(&spec, &locality).await?;
+        created.image.size = spec.size.reported(created.image.size);
         reply(proto::CreateVolumeResponse { volume: Some(render::volume(&created)) })
     }
 
@@ -113,7 +116,10 @@ impl Controller for ControllerService {
         let range = parse::size_range(request.capacity_range)?;
         parse::required("capacity_range", (range != SizeRange::default()).then_some(()))?;
         let size = self.cluster.expand(id.existing()?, range).await?;
-        reply(proto::ControllerExpandVolumeResponse { capacity_bytes: signed(size), node_expansion_required: true })
+        reply(proto::ControllerExpandVolumeResponse {
+            capacity_bytes: signed(range.reported(size)),
+            node_expansion_required: true,
+        })
     }
 
     async fn controller_modify_volume(

@@ -106,7 +106,7 @@ impl node_server::Node for NodeService {
         let path = parse::any_path("volume_path", &request.volume_path)?;
         let range = parse::size_range(request.capacity_range)?;
         let size = self.node.expand_mounted(id.existing()?, path, range).await?;
-        reply(proto::NodeExpandVolumeResponse { capacity_bytes: signed(size) })
+        reply(proto::NodeExpandVolumeResponse { capacity_bytes: signed(range.reported(size)) })
     }
 
     async fn node_get_volume_health(

@@ -13,7 +13,7 @@ use super::proto::{CapacityRange, Topology, TopologyRequirement, VolumeCapabilit
 use crate::block::MountOptions;
 use crate::cluster::{Cursor, Locality, TOPOLOGY_KEY, is_shared_key};
 use crate::pool::{GroupId, ImageId, Kind};
-use crate::volume::{self, Access, Capability, LimitChanges, Mode, Parameters, SizeRange};
+use crate::volume::{self, Access, Capability, Mode, Modification, Parameters, SizeRange};
 
 /// The specification's limits, in bytes.
 const LONGEST_STRING: usize = 128;
@@ -139,8 +139,8 @@ pub fn parameters(given: &HashMap<String, String>) -> Result<Parameters, Status>
     Ok(Parameters::parse(bounded("parameters", given)?)?)
 }
 
-pub fn mutable_parameters(given: &HashMap<String, String>) -> Result<LimitChanges, Status> {
-    Ok(LimitChanges::parse(bounded("mutable_parameters", given)?)?)
+pub fn mutable_parameters(given: &HashMap<String, String>) -> Result<Modification, Status> {
+    Ok(Modification::parse(bounded("mutable_parameters", given)?)?)
 }
 
 pub struct GivenCapability<'a> {
@@ -192,9 +192,12 @@ impl GivenCapability<'_> {
         matches!(self.mode, AccessMode::MultiNodeReaderOnly | AccessMode::MultiNodeMultiWriter)
     }
 
+    pub fn mount_flags(&self) -> &[String] {
+        if let AccessType::Mount(mount) = self.access_type { &mount.mount_flags } else { &[] }
+    }
+
     pub fn on_node(&self) -> Result<Capability, Status> {
-        let flags = if let AccessType::Mount(mount) = self.access_type { &mount.mount_flags[..] } else { &[] };
-        let options = MountOptions::parse(flags).map_err(volume::Error::from)?;
+        let options = MountOptions::parse(self.mount_flags()).map_err(volume::Error::from)?;
         let mode = self.mode().map_err(|status| Status::failed_precondition(status.message()))?;
         Ok(Capability { access: self.access()?, mode, multi_node: self.is_multi_node(), options })
     }

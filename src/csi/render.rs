@@ -35,7 +35,7 @@ pub fn volume(Located { image, reach }: &Located) -> proto::Volume {
 pub fn snapshot(Located { image, .. }: &Located) -> proto::Snapshot {
     proto::Snapshot {
         snapshot_id: image.id.to_string(),
-        size_bytes: signed(image.size),
+        size_bytes: signed(image.restore_size),
         source_volume_id: image.source.map(|id| id.to_string()).unwrap_or_default(),
         creation_time: image.taken_at.map(Into::into),
         // The time is missing only if the record is damaged.

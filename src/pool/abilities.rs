@@ -1,14 +1,15 @@
 //! What a pool's filesystem can do, found by trying.
 
 use std::fs::File;
+use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::sync::atomic::Ordering;
 
-use rustix::fs::{AtFlags, FallocateFlags, OFlags, SeekFrom};
+use rustix::fs::{AtFlags, FallocateFlags, Mode, OFlags, SeekFrom, XattrFlags};
 use rustix::io::Errno;
 
-use super::Directory;
-use crate::block::extents;
+use super::directory::open_in;
+use super::{Directory, quota};
+use crate::block::{Filesystem, btrfs, extents};
 use crate::quantity::MIB;
 
 #[derive(Clone, Copy, Debug)]
@@ -43,15 +44,17 @@ impl Abilities {
         };
         let is_allocated = |file: &File| file.metadata().is_ok_and(|metadata| metadata.blocks() * 512 >= MIB);
         if let [Ok(file), Ok(copy)] = &files {
-            found.largest_file = largest_file(file);
+            let on_ceph = directory.is_on_ceph.then(|| largest_file_on_ceph(directory, &format!("probe-limit{own}")));
+            found.largest_file = on_ceph.and_then(Result::ok).unwrap_or_else(|| largest_file(file));
             let hides_holes = copy.set_len(MIB).is_ok() && is_allocated(copy);
-            directory.hides_holes.store(hides_holes, Ordering::Relaxed);
+
             let allocated = rustix::fs::fallocate(file, FallocateFlags::empty(), 0, MIB);
             found.is_tried = matches!(allocated, Ok(()) | Err(Errno::OPNOTSUPP));
             found.reserves = match allocated {
-                Ok(()) => !hides_holes && is_allocated(file),
+                Ok(()) => !hides_holes && is_allocated(file) && !copies_on_write(directory, file),
                 Err(errno) => errno != Errno::OPNOTSUPP,
             };
+            directory.learn(hides_holes, found.reserves);
             found.maps_extents = extents::total(file, |_| true).is_ok();
             found.reflinks = (found.maps_extents || directory.folders.is_some())
                 && copy.set_len(0).is_ok()
@@ -65,8 +68,39 @@ impl Abilities {
     }
 }
 
-/// Seeking past the filesystem's limit fails, so the limit can be found a bit at a time.
-fn largest_file(file: &File) -> u64 {
-    let fits = |size| rustix::fs::seek(file, SeekFrom::Start(size)).is_ok();
+/// Whether allocated blocks are good for one write only.
+fn copies_on_write(directory: &Directory, file: &File) -> bool {
+    match directory.filesystem {
+        Some(Filesystem::Btrfs) => !btrfs::is_written_in_place(file),
+        Some(Filesystem::Xfs | Filesystem::Ext4) => false,
+        // A file server's btrfs shows in having no count of inodes, and its flags cannot be set from here.
+        None => rustix::fs::fstatvfs(file).is_ok_and(|statistics| statistics.f_files == 0),
+    }
+}
+
+/// The largest whole number of MiB that `fits`, found a bit at a time.
+fn largest_that(fits: impl Fn(u64) -> bool) -> u64 {
     (MIB.ilog2()..63).rev().fold(0, |size, bit| if fits(size | 1 << bit) { size | 1 << bit } else { size })
+}
+
+/// Seeking past the filesystem's limit fails.
+fn largest_file(file: &File) -> u64 {
+    largest_that(|size| rustix::fs::seek(file, SeekFrom::Start(size)).is_ok())
+}
+
+/// ceph-fuse lets a seek go anywhere, so writes are tried instead. They are made under a quota of one byte, which
+/// refuses those that are within the limit, since a file that had become that long would be slow to remove.
+fn largest_file_on_ceph(directory: &Directory, name: &str) -> io::Result<u64> {
+    rustix::fs::mkdirat(&directory.handle, name, Mode::RWXU)?;
+    let search = || {
+        let folder = directory.open_named(name, OFlags::DIRECTORY)?;
+        rustix::fs::fsetxattr(&folder, quota::LIMIT, b"1", XattrFlags::empty())?;
+        let file = open_in(&folder, "probe", OFlags::WRONLY | OFlags::CREATE)?;
+        let fits = |size| rustix::io::pwrite(&file, &[0], size) == Err(Errno::DQUOT);
+        if fits(MIB) { Ok(largest_that(fits)) } else { Err(io::Error::from(io::ErrorKind::Unsupported)) }
+    };
+    let largest = search();
+    _ = rustix::fs::unlinkat(&directory.handle, format!("{name}/probe"), AtFlags::empty());
+    _ = rustix::fs::unlinkat(&directory.handle, name, AtFlags::REMOVEDIR);
+    largest
 }

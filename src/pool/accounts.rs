@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::books::{Promise, Terms};
 use super::generations::Generations;
-use super::space::Ledger;
+use super::ledger::Ledger;
 use super::{ImageId, Result};
 use crate::os::Context;
 
@@ -79,7 +79,7 @@ impl Ledger {
                 ours.keys().filter(|id| !theirs.contains_key(id)).for_each(|id| books.set(*id, None));
                 for (id, terms) in theirs.into_iter().filter(|(id, terms)| ours.get(id) != Some(terms)) {
                     books.set(id, Some(Promise { terms, ..self.nothing() }));
-                    books.measured = None;
+                    books.measurement.outdate();
                 }
             }
             Err(error) => tracing::warn!(%error, "the pool's books are damaged, so this node goes by its own"),

@@ -2,37 +2,21 @@
 //!
 //! Free space alone says too little: a thick image may own fewer blocks than its size, while it is
 //! being made, while it shares blocks with a copy, or on a filesystem that cannot reserve. The
-//! difference is debt, and is not offered again.
+//! difference is debt, and is not offered again. So is the room that its extent map would need if it were
+//! written in the most scattered way.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Instant;
 
-use parking_lot::{Mutex, RwLock};
 use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 
+use super::disk::{Deletions, Measurement};
 use super::{Directory, ImageId, Part, PoolId, Provisioning};
-use crate::block::extents;
-
-/// The books of every filesystem that holds a pool, by device number or btrfs id.
-#[derive(Default)]
-pub struct Disks(pub(super) Mutex<HashMap<u128, Arc<Disk>>>);
-
-#[derive(Default)]
-pub(super) struct Disk {
-    /// Never held across I/O.
-    pub books: Mutex<Books>,
-    /// Makes checking and promising one step.
-    pub admission: Mutex<()>,
-    /// Shared while allocating. Half-allocated images count twice, so a refusal waits for them.
-    pub allocating: RwLock<()>,
-    /// How many deleted images are still giving their blocks back.
-    pub freeing: AtomicUsize,
-}
+use crate::block::{Filesystem, btrfs, extents};
 
 #[derive(Default)]
 pub(super) struct Books {
@@ -40,7 +24,10 @@ pub(super) struct Books {
     /// Those that are in transit, or in another pool than their ids name.
     pub travellers: BTreeSet<ImageId>,
     pub totals: Totals,
-    pub measured: Option<Instant>,
+    pub measurement: Measurement,
+    pub deletions: Deletions,
+    /// How many reflinks this process has made on the disk.
+    pub reflinks: u64,
 }
 
 #[derive(Clone)]
@@ -48,8 +35,18 @@ pub(super) struct Promise {
     pub pool: PoolId,
     pub directory: Arc<Directory>,
     pub terms: Terms,
-    /// The blocks that the image has to itself.
-    pub owned: u64,
+    pub usage: Usage,
+    /// It has been admitted, and not yet entered as finished.
+    pub is_being_allocated: bool,
+}
+
+/// What an image takes of the disk, in bytes.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct Usage {
+    /// The blocks that it has to itself, and can overwrite.
+    pub data: u64,
+    /// Its extent map.
+    pub map: u64,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -57,6 +54,8 @@ pub(super) struct Promise {
 pub(super) struct Terms {
     pub provisioning: Provisioning,
     pub size: u64,
+    /// The length of an image that is never written, and so has no size here.
+    pub sealed_size: u64,
     /// What a draft is about to take, even if it is thin.
     pub pending: u64,
     pub shares: bool,
@@ -64,6 +63,16 @@ pub(super) struct Terms {
     /// Nothing moves into or out of a shared pool.
     #[serde(skip)]
     pub transit: Option<Transit>,
+}
+
+impl Terms {
+    pub fn length(&self) -> u64 {
+        self.size.max(self.sealed_size)
+    }
+
+    fn promised_outright(&self) -> u64 {
+        if self.provisioning == Provisioning::Thick { self.size } else { 0 }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -77,27 +86,10 @@ pub(super) struct Totals {
     pub thick_debt: i128,
     /// The part of that which is owed for shared blocks, and so cannot be allocated in advance.
     pub shared_debt: i128,
+    /// What the extent maps of thick images may yet take.
+    pub map_debt: i128,
     pub thin_promised: i128,
     pub thin_owned: i128,
-}
-
-impl Disk {
-    /// Looks again at the images that may have gained blocks since they were booked.
-    pub fn measure(&self) {
-        let mut books = self.books.lock();
-        books.measured = Some(Instant::now());
-        let may_change = |promise: &Promise| promise.debt() > 0 || promise.terms.provisioning == Provisioning::Thin;
-        let unsettled = books.promises.iter().filter(|(_, promise)| may_change(promise));
-        let unsettled: Vec<_> = unsettled.map(|(id, promise)| (*id, promise.clone())).collect();
-        drop(books);
-        for (id, before) in unsettled {
-            let after = before.clone().measured(id);
-            let mut books = self.books.lock();
-            if books.promises.get(&id).is_some_and(|now| (now.terms, now.owned) == (before.terms, before.owned)) {
-                books.set(id, Some(after));
-            }
-        }
-    }
 }
 
 impl Books {
@@ -110,14 +102,15 @@ impl Books {
             None => self.promises.remove(&id),
         };
         for (sign, promise) in [(-1, old), (1, promise)] {
-            let Some(promise @ Promise { terms, owned, .. }) = promise.as_ref() else { continue };
+            let Some(promise @ Promise { terms, usage, .. }) = promise.as_ref() else { continue };
+            self.totals.map_debt += sign * i128::from(promise.map_debt());
             self.totals.thick_debt += sign * i128::from(promise.debt());
             if terms.shares && terms.size > 0 && terms.provisioning == Provisioning::Thick {
                 self.totals.shared_debt += sign * i128::from(promise.debt());
             }
             if terms.provisioning == Provisioning::Thin {
                 self.totals.thin_promised += sign * i128::from(terms.size);
-                self.totals.thin_owned += sign * i128::from(terms.size.min(*owned));
+                self.totals.thin_owned += sign * i128::from(terms.size.min(usage.data));
             }
         }
     }
@@ -125,22 +118,45 @@ impl Books {
 
 impl Promise {
     pub fn debt(&self) -> u64 {
-        let Terms { provisioning, size, pending, .. } = self.terms;
-        let outright = if provisioning == Provisioning::Thick { size } else { 0 };
-        outright.max(pending).saturating_sub(self.owned)
+        self.terms.promised_outright().max(self.terms.pending).saturating_sub(self.usage.data)
+    }
+
+    fn map_debt(&self) -> u64 {
+        (self.terms.promised_outright() / self.directory.data_for_map_byte()).saturating_sub(self.usage.map)
+    }
+
+    pub fn may_gain_blocks(&self) -> bool {
+        self.terms.size.max(self.terms.pending) > 0
+    }
+
+    /// Otherwise its extents have to be walked.
+    pub fn is_quick_to_measure(&self) -> bool {
+        !self.may_gain_blocks() || !self.terms.shares && self.directory.filesystem != Some(Filesystem::Btrfs)
     }
 
     /// Blocks that cannot be told to be the image's own do not count.
     pub fn measured(self, id: ImageId) -> Self {
-        let owned = |file: File| match self.terms.shares {
-            true => extents::total(&file, |extent| !extent.is_shared).ok(),
-            false if self.directory.hides_holes.load(Ordering::Relaxed) => None,
-            false => file.metadata().ok().map(|metadata| metadata.blocks() * 512),
-        };
         let file = || {
             [Part::Draft, Part::Image].iter().find_map(|part| self.directory.file(id, *part, OFlags::RDONLY).ok()?)
         };
-        let is_owed_anything = self.terms.size.max(self.terms.pending) > 0;
-        Self { owned: is_owed_anything.then(file).flatten().and_then(owned).unwrap_or(0), ..self }
+        let file = self.may_gain_blocks().then(file).flatten();
+        Self { usage: file.and_then(|file| self.usage_of(&file).ok()).unwrap_or_default(), ..self }
+    }
+
+    fn usage_of(&self, file: &File) -> io::Result<Usage> {
+        let allocated = file.metadata()?.blocks() * 512;
+        if self.directory.hides_holes() {
+            return Ok(Usage::default());
+        }
+        if self.is_quick_to_measure() {
+            return Ok(Usage { data: allocated, map: allocated.saturating_sub(self.terms.size) });
+        }
+        let tally = extents::tally(file)?;
+        if self.directory.filesystem != Some(Filesystem::Btrfs) {
+            return Ok(Usage { data: tally.unshared, map: allocated.saturating_sub(tally.bytes) });
+        }
+        // An image that is copied on write needs new blocks for every write, whatever it has.
+        let data = if btrfs::is_written_in_place(file) { tally.unshared } else { 0 };
+        Ok(Usage { data, map: tally.extents * btrfs::METADATA_FOR_EXTENT })
     }
 }

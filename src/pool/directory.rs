@@ -9,12 +9,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::RwLock;
-use rustix::fs::{AtFlags, FallocateFlags, IFlags, Mode, OFlags, RenameFlags, Timespec, Timestamps};
+use rustix::fs::{AtFlags, FallocateFlags, Mode, OFlags, RenameFlags, Timespec, Timestamps};
 use rustix::io::Errno;
 
 use super::folders::{Folders, folder_name};
 use super::generations::{self, Generations, if_still_there};
-use super::{ImageId, Result};
+use super::{ImageId, Result, quota};
+use crate::block::xfs::{self, MapReserve};
+use crate::block::{Filesystem, btrfs};
 use crate::failpoint;
 use crate::os::{Context, if_exists};
 
@@ -50,8 +52,13 @@ pub struct Directory {
     path: PathBuf,
     /// Set if the pool is shared.
     pub folders: Option<Folders>,
-    /// The filesystem counts a file's holes among its blocks, as CephFS does.
-    pub hides_holes: AtomicBool,
+    /// Set if it is a local filesystem whose ways are known.
+    pub filesystem: Option<Filesystem>,
+    pub is_on_ceph: bool,
+    /// Set on xfs.
+    pub map_reserve: Option<MapReserve>,
+    hides_holes: AtomicBool,
+    reserves: AtomicBool,
     /// Set after a failed sync: a rename is then visible, but must not be vouched for.
     unsynced: AtomicBool,
     /// A record becomes the spare and is overwritten later, so readers must be done with it by then.
@@ -64,7 +71,12 @@ impl Directory {
         let path = pool.join(IMAGES);
         let handle = Arc::new(File::open(&path).doing(format_args!("open {path:?}"))?);
         let folders = is_shared.then(|| Folders::open(pool, &handle)).transpose()?;
+        let filesystem = Filesystem::holding(&handle).doing(format_args!("inspect {path:?}"))?;
         Ok(Self {
+            filesystem,
+            is_on_ceph: filesystem.is_none() && quota::is_on_ceph(&handle),
+            map_reserve: None,
+            reserves: true.into(),
             handle,
             path,
             folders,
@@ -79,13 +91,43 @@ impl Directory {
         directory.folders = directory.folders.map(Folders::join).transpose()?;
         // The last owner may have been killed between a rename and its sync.
         directory.sync()?;
-        // New files inherit this. On btrfs it lets them be overwritten in place; others refuse it.
-        if let Ok(flags) = rustix::fs::ioctl_getflags(&directory.handle)
-            && !flags.contains(IFlags::NOCOW)
-        {
-            _ = rustix::fs::ioctl_setflags(&directory.handle, flags | IFlags::NOCOW);
+        // New files inherit these. A pool that is read-only refuses them, and gets no new files either.
+        match directory.filesystem {
+            Some(Filesystem::Btrfs) => _ = btrfs::set_written_in_place(&directory.handle, true),
+            Some(Filesystem::Xfs) => {
+                _ = xfs::copy_on_write_by_block(&directory.handle);
+                directory.map_reserve = Some(MapReserve::of(&directory.handle)?);
+            }
+            Some(Filesystem::Ext4) | None => {}
         }
         Ok(directory)
+    }
+
+    /// Notes what trying the filesystem has shown.
+    pub fn learn(&self, hides_holes: bool, reserves: bool) {
+        self.hides_holes.store(hides_holes, Ordering::Relaxed);
+        self.reserves.store(reserves, Ordering::Relaxed);
+    }
+
+    /// Whether a file's holes count among its blocks, as on CephFS.
+    pub fn hides_holes(&self) -> bool {
+        self.hides_holes.load(Ordering::Relaxed)
+    }
+
+    pub fn reserves(&self) -> bool {
+        self.reserves.load(Ordering::Relaxed)
+    }
+
+    /// Whether a direct write that runs out of space fails as a whole. Other filesystems may write a part and
+    /// return its length, which the loop driver takes for success. btrfs does when it falls back to its cache.
+    pub fn reports_failed_writes(&self) -> bool {
+        matches!(self.filesystem, Some(Filesystem::Xfs | Filesystem::Ext4)) && self.reserves()
+    }
+
+    /// How many bytes of an image one byte of its extent map describes, when every block is an extent.
+    pub fn data_for_map_byte(&self) -> u64 {
+        // Elsewhere an extent takes at most 16 bytes, in blocks that are at least half full.
+        4096 / if self.filesystem == Some(Filesystem::Btrfs) { btrfs::METADATA_FOR_EXTENT } else { 32 }
     }
 
     pub fn exists(&self) -> bool {
@@ -209,12 +251,35 @@ impl Directory {
     pub fn replace_record(&self, id: ImageId, text: &[u8]) -> Result<()> {
         match &self.folders {
             Some(folders) => folders.commit(id, text),
-            None => self.prepare_record(id, text).and_then(|()| self.commit_record(id)),
+            None => self.prepare_record(id, text).and_then(|()| self.commit_record(id, text)),
         }
     }
 
+    /// What could stand in for a damaged record: the spare or, in a shared pool, the generation before.
+    pub fn read_spare(&self, id: ImageId) -> Result<Option<Vec<u8>>> {
+        let read = || match &self.folders {
+            Some(_) => Generations(&*self.folder(id)?).read_previous(LARGEST_RECORD),
+            None => {
+                let mut text = Vec::new();
+                let spare = self.open_named(&name_of(id, Part::Spare), OFlags::RDONLY)?;
+                spare.take(LARGEST_RECORD).read_to_end(&mut text).map(|_| text)
+            }
+        };
+        Ok(if_still_there(read()).doing(format_args!("read the spare record of {id}"))?)
+    }
+
+    /// Makes the spare a copy of the record again, if a crash or an earlier version left it otherwise.
+    pub fn refresh_spare(&self, id: ImageId) -> Result<()> {
+        let Some(record) = self.read_record(id)? else { return Ok(()) };
+        if self.read_spare(id)?.is_none_or(|spare| spare.trim_ascii_end() != record.trim_ascii_end()) {
+            self.make_spare(id)?;
+            self.write_spare(id, &record)?;
+        }
+        Ok(())
+    }
+
     /// Overwrites the spare in place, which works on a full disk.
-    pub fn write_spare(&self, id: ImageId, text: &[u8]) -> Result<File> {
+    fn write_spare(&self, id: ImageId, text: &[u8]) -> Result<File> {
         let spare = self.create(id, Part::Spare)?;
         let write = || {
             // Padded, so that the file's length rarely changes and its inode need not be written.
@@ -238,8 +303,8 @@ impl Directory {
         Ok(self.folders.as_ref().map(newest).transpose().doing(format_args!("read the record of {id}"))?)
     }
 
-    /// Swaps the prepared spare with the record.
-    pub fn commit_record(&self, id: ImageId) -> Result<()> {
+    /// Swaps the prepared spare, which holds `text`, with the record. Then it makes the new spare a copy of that.
+    pub fn commit_record(&self, id: ImageId, text: &[u8]) -> Result<()> {
         let (from, to) = (name_of(id, Part::Spare), name_of(id, Part::Record));
         let swapped = {
             let _no_readers = self.readers_of(id).write();
@@ -253,11 +318,16 @@ impl Directory {
         failpoint::reached("record.renamed");
         self.sync()?;
         failpoint::reached("record.synced");
+        if swapped.is_err() {
+            self.make_spare(id)?;
+        }
+        // It is not synced: the record is safe, and recovery makes the copy again if it is lost.
+        _ = self.write_spare(id, text);
         Ok(())
     }
 
     /// Sets aside the block that the next record is written to.
-    pub fn make_spare(&self, id: ImageId) -> Result<()> {
+    fn make_spare(&self, id: ImageId) -> Result<()> {
         match rustix::fs::fallocate(self.create(id, Part::Spare)?, FallocateFlags::empty(), 0, PADDED_SIZE as u64) {
             Err(Errno::OPNOTSUPP) => Ok(()),
             allocated => Ok(allocated.doing("set room aside for a record")?),

@@ -5,6 +5,7 @@ use std::time::SystemTime;
 use rustix::fs::OFlags;
 
 use super::{Image, ImageId, Lock, Part, Pool, Provisioning, Record, Result};
+use crate::block::{Filesystem, btrfs, xfs};
 use crate::failpoint;
 use crate::os::{Context, together};
 
@@ -21,6 +22,14 @@ struct Remains<'a> {
     pool: &'a Pool,
     id: ImageId,
     are_kept: bool,
+    /// The record may say that the image is there, while its file still has a draft's name.
+    is_half_finished: bool,
+}
+
+impl<'a> Remains<'a> {
+    fn of(pool: &'a Pool, id: ImageId) -> Self {
+        Self { pool, id, are_kept: false, is_half_finished: false }
+    }
 }
 
 impl Pool {
@@ -29,7 +38,7 @@ impl Pool {
         self.check_size(record.size)?;
         self.remove(record.id)?;
         self.ledger.admit(&record, data)?;
-        let remains = Remains { pool: self, id: record.id, are_kept: false };
+        let remains = Remains::of(self, record.id);
         let image = self.lock(record.id, self.directory.create(record.id, Part::Draft)?, Lock::None)?;
         let draft = Draft { pool: self, record, image, remains };
         failpoint::reached("draft.started");
@@ -39,7 +48,7 @@ impl Pool {
     /// Starts an image that is the very file of `original`, which has to be deleted once this is finished.
     pub fn draft_as_link(&self, record: Record, original: ImageId) -> Result<Draft<'_>> {
         self.remove(record.id)?;
-        let remains = Remains { pool: self, id: record.id, are_kept: false };
+        let remains = Remains::of(self, record.id);
         let image = self.lock(record.id, self.directory.link_as_draft(original, record.id)?, Lock::None)?;
         self.ledger.enter(&Record { transient: self.is_shared(), ..record.clone() });
         if record.promised_outright() > self.ledger.owned_by(record.id) {
@@ -59,7 +68,8 @@ impl Pool {
     /// Takes up the draft that `record` is now to describe. One in transit stays until it is deleted.
     pub fn reopen(&self, record: Record, data: u64) -> Result<Option<Draft<'_>>> {
         let Some(file) = self.directory.file(record.id, Part::Draft, OFlags::RDWR)? else { return Ok(None) };
-        let remains = Remains { pool: self, id: record.id, are_kept: record.is_in_transit() };
+        let mut remains = Remains::of(self, record.id);
+        remains.are_kept = record.is_in_transit();
         let draft = Draft { pool: self, record: Record { progress: None, ..record }, image: file.into(), remains };
         draft.promise(data)?;
         Ok(Some(draft))
@@ -92,6 +102,13 @@ impl Draft<'_> {
 
     /// Shares all of `source`'s blocks, as they are at one instant.
     pub fn reflink(&self, source: &Image) -> Result<()> {
+        self.pool.ledger.disk.books.lock().reflinks += 1;
+        match self.pool.directory.filesystem {
+            Some(Filesystem::Xfs) => xfs::copy_on_write_by_block(&self.image)?,
+            // btrfs shares blocks only between files that are written in the same way.
+            Some(Filesystem::Btrfs) => btrfs::set_written_in_place(&self.image, btrfs::is_written_in_place(source))?,
+            Some(Filesystem::Ext4) | None => {}
+        }
         // btrfs reports unwritten space as data in a file that was never itself preallocated.
         if self.pool.abilities().shares_unwritten {
             _ = rustix::fs::fallocate(&*self.image, rustix::fs::FallocateFlags::empty(), 0, 4096);
@@ -112,6 +129,11 @@ impl Draft<'_> {
         Ok(())
     }
 
+    /// Comes after writing through a loop device, which on a full pool may take a failed write for a success.
+    pub fn check_no_write_was_lost(&self) -> Result<()> {
+        if self.pool.reports_failed_writes() { Ok(()) } else { self.pool.check_headroom() }
+    }
+
     /// Keeps the draft, as far as its last checkpoint.
     pub fn set_aside(&mut self) {
         self.remains.are_kept = !self.pool.is_shared();
@@ -119,27 +141,31 @@ impl Draft<'_> {
 
     /// Makes sure that no later attempt builds on the draft, before it is changed in a way that cannot be repeated.
     pub fn forget_progress(&self) -> Result<()> {
+        if self.pool.is_shared() || !self.pool.directory.has(self.record.id, Part::Record)? {
+            return Ok(());
+        }
         self.pool.directory.remove(self.record.id, Part::Record)?;
         self.pool.directory.sync()
     }
 
     pub fn finish(mut self) -> Result<Record> {
         let (directory, id) = (&self.pool.directory, self.record.id);
+        self.remains.is_half_finished = true;
         if let Some(folders) = &directory.folders {
             self.extend()?;
             self.pool.commit(&self.record)?;
             folders.take_on_ballast();
         } else {
-            let (prepared, extended) =
-                together(|| directory.prepare_record(id, &self.record.encode()), || self.extend());
+            let text = self.record.encode();
+            let (prepared, extended) = together(|| directory.prepare_record(id, &text), || self.extend());
             extended.and(prepared)?;
-            directory.commit_record(id)?;
-            directory.make_spare(id)?;
+            directory.commit_record(id, &text)?;
         }
         // If this rename is lost, recovery repeats it.
         directory.rename(id, Part::Draft, Part::Image)?;
         self.pool.ledger.enter(&self.record);
         self.remains.are_kept = true;
+        self.remains.is_half_finished = false;
         Ok(self.record)
     }
 }
@@ -162,6 +188,10 @@ impl Drop for Remains<'_> {
             && let Err(error) = self.remove()
         {
             tracing::warn!(%error, "a half-made image stays until the pool is next opened");
+        }
+        // Whoever reads the record next must not take the image for finished before it is.
+        if self.is_half_finished && self.pool.has(self.id) {
+            self.pool.recover_before_next_use(self.id);
         }
     }
 }

@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use super::{FORMAT, ImageId, PoolId};
+use super::{ImageId, PoolId};
 use crate::os::OsError;
 use crate::quantity::Bytes;
 
@@ -37,9 +37,9 @@ pub enum Error {
     Displaced { path: PathBuf, expected: PoolId },
     #[error("{path:?} cannot be used: {cause}; restore it, since the pool is not repaired by guesswork")]
     DamagedPool { path: PathBuf, cause: String },
-    #[error("{what} has format {found}, and this version of Bowline knows only {FORMAT}; upgrade Bowline")]
-    NewerFormat { what: String, found: u64 },
-    #[error("the record {path:?} is damaged: {cause}; the image is untouched, and the previous record lies beside it")]
+    #[error("{what} has format {found}, and this version of Bowline knows only up to {known}; upgrade Bowline")]
+    NewerFormat { what: String, found: u64, known: u64 },
+    #[error("the record {path:?} is damaged: {cause}; the image is untouched, and `bowline repair` mends the record")]
     DamagedRecord { path: PathBuf, cause: String },
     #[error("the image {0:?} is missing; put it back, or delete the volume")]
     ImageMissing(PathBuf),
@@ -53,6 +53,12 @@ pub enum Error {
     Full { pool: String, wanted: u64, room: u64 },
     #[error("pool {pool:?} is {} short of what it has promised and reserved; free some space", Bytes(*.short))]
     Overdrawn { pool: String, short: u64 },
+    #[error(
+        "pool {pool:?} has only {} free, and could drop a write without an error, so volumes that may need new \
+         blocks are stopped; free some space",
+        Bytes(*.free).rounded()
+    )]
+    NearlyFull { pool: String, free: u64 },
     #[error("{} is more than the largest file this pool's filesystem can hold, {}", Bytes(*.size), Bytes(*.largest))]
     TooLarge { size: u64, largest: u64 },
 }

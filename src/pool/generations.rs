@@ -73,6 +73,13 @@ impl Generations<'_> {
         patiently(attempt)?.ok_or(Errno::STALE.into())
     }
 
+    /// Up to `most` bytes of the generation before the newest.
+    pub fn read_previous(&self, most: u64) -> io::Result<Vec<u8>> {
+        let mut text = Vec::new();
+        let previous = open_in(self.0, &name_of(self.newest()?.saturating_sub(1)), OFlags::RDONLY)?;
+        previous.take(most).read_to_end(&mut text).map(|_| text)
+    }
+
     /// Adds the generation after `base`, durably. Gives false if another node has written since `base`.
     pub fn commit(&self, base: u64, text: &[u8]) -> io::Result<bool> {
         let uncommitted = format!("{}{UNCOMMITTED}", Uuid::new_v4().simple());

@@ -4,7 +4,7 @@
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, Mode, OFlags, StatxFlags, XattrFlags};
 use rustix::mount::OpenTreeFlags;
@@ -12,11 +12,13 @@ use serde::{Deserialize, Serialize};
 
 use super::directory::IMAGES;
 use super::record::{decode, encode};
-use super::{Error, FORMAT, PoolId, Result, Settings};
+use super::{Error, HostFolder, PoolId, Result, Settings};
 use crate::block::mount_table;
-use crate::os::{Context, if_exists, patiently};
+use crate::os::{Context, if_exists, in_mount_namespace_of, patiently};
 
 const POOL_FILE: &str = "pool.json";
+/// The version of that file. Records have their own.
+const FORMAT: u64 = 1;
 /// Set on the directory that a pool's disk is mounted over, so it shows only while the disk is away.
 const DISK_MARK: &str = "trusted.bowline.disk";
 
@@ -50,8 +52,8 @@ impl Identity {
         let is_new = || read_pool_file(path).map(|found| found.is_none());
         if is_new()? {
             expected.map_or(Ok(()), |expected| Err(displaced(expected)))?;
-            if let Some(mount_point) = path.ancestors().find(|folder| is_marked(folder)) {
-                return Err(Error::DiskNotMounted(mount_point.into()));
+            if let Some(mount_point) = as_the_host_sees_it(settings, marked_folder_over)? {
+                return Err(Error::DiskNotMounted(mount_point));
             }
             DirBuilder::new().recursive(true).mode(0o700).create(path).doing(format_args!("create {path:?}"))?;
         }
@@ -71,7 +73,7 @@ impl Identity {
         if !path.join(IMAGES).is_dir() {
             return Err(missing(IMAGES));
         }
-        if let Err(error) = mark_mount_point(path) {
+        if let Err(error) = as_the_host_sees_it(settings, mark_mount_point).flatten() {
             tracing::debug!(%error, "the pool's mount point is not marked");
         }
         Ok(Self { id, file, _lock: lock })
@@ -103,7 +105,7 @@ pub fn read_pool_file(pool: &Path) -> Result<Option<(PoolFile, (u64, u64))>> {
     let found = if_exists(File::open(&path).and_then(read)).doing(format_args!("read {path:?}"))?;
     let Some((text, metadata)) = found else { return Ok(None) };
     let damaged = |cause| Error::DamagedPool { path: path.clone(), cause };
-    let file: PoolFile = decode(&text).map_err(|fault| fault.into_error(format_args!("{path:?}"), damaged))?;
+    let file: PoolFile = decode(&text, FORMAT).map_err(|fault| fault.into_error(format_args!("{path:?}"), damaged))?;
     Ok(Some((file, (metadata.dev(), metadata.ino()))))
 }
 
@@ -150,8 +152,19 @@ fn is_top_of_filesystem(path: &Path) -> Result<bool> {
     Ok(path.canonicalize().is_ok_and(|path| path == mount.point) && (mount.root == Path::new("/") || is_subvolume))
 }
 
-fn is_marked(folder: &Path) -> bool {
-    rustix::fs::getxattr(folder, DISK_MARK, &mut [0u8; 0]).is_ok()
+/// In a container the pool's folder covers only the container's own, which is new at every start.
+fn as_the_host_sees_it<T: Send>(settings: &Settings, look: fn(&Path) -> T) -> Result<T> {
+    match &settings.on_host {
+        Some(HostFolder { pid, path }) => Ok(in_mount_namespace_of(*pid, || look(path))?),
+        None => Ok(look(&settings.path)),
+    }
+}
+
+/// The place of a disk that held a pool and is not mounted, if `pool` lies at or below one.
+fn marked_folder_over(pool: &Path) -> Option<PathBuf> {
+    let is_marked = |folder: &&Path| rustix::fs::getxattr(*folder, DISK_MARK, &mut [0u8; 0]).is_ok();
+    let nearest = pool.ancestors().find_map(|folder| folder.canonicalize().ok())?;
+    nearest.ancestors().chain(pool.ancestors()).find(is_marked).map(Path::to_path_buf)
 }
 
 fn mark_mount_point(pool: &Path) -> Result<()> {

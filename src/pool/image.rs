@@ -9,6 +9,7 @@ use rustix::fs::{Advice, FallocateFlags, OFlags};
 use rustix::io::Errno;
 
 use super::{Error, ImageId, Key, Part, Pool, Provisioning, Record, Result, locks};
+use crate::block::copy::ALIGNMENT;
 use crate::block::extents::{data_ranges, is_zero};
 use crate::failpoint;
 use crate::os::Context;
@@ -91,7 +92,9 @@ impl Pool {
 impl Image {
     /// Sets the length first, in one step, so that a crash leaves the old length or the new.
     pub(super) fn extend(&self, size: u64, provisioning: Provisioning) -> Result<()> {
-        if self.metadata().doing("inspect the image")?.len() < size {
+        // A copy's last block may have been written past the end, padded with zeros.
+        let length = self.metadata().doing("inspect the image")?.len();
+        if length != size && length <= size.next_multiple_of(ALIGNMENT as u64) {
             self.set_len(size).doing("lengthen the image")?;
         }
         failpoint::reached("image.lengthened");
@@ -107,13 +110,13 @@ impl Image {
         Ok(self.set_len(size).and_then(|()| self.sync_all()).doing("shorten the image")?)
     }
 
-    pub(super) fn fill_holes(&self, size: u64) -> Result<()> {
-        if self.metadata().doing("inspect the image")?.blocks() * 512 < size { self.allocate(size) } else { Ok(()) }
+    pub(super) fn has_holes(&self, size: u64) -> Result<bool> {
+        Ok(self.metadata().doing("inspect the image")?.blocks() * 512 < size)
     }
 
     /// In steps, because XFS wants as much free space as the range is long, allocated or not, and
     /// because a volume in use cannot be written while a step runs.
-    fn allocate(&self, size: u64) -> Result<()> {
+    pub(super) fn allocate(&self, size: u64) -> Result<()> {
         let (mut position, mut step) = (0, 4096 * MIB);
         while position < size {
             let length = step.min(size - position);

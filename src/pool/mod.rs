@@ -4,7 +4,7 @@
 //! pool.json            the pool's identity and format version
 //! images/ID.img        the data
 //! images/ID.json       its record
-//! images/ID.spare      the previous record, and the room for the next
+//! images/ID.spare      a copy of the record, and the room for the next
 //! images/ID.draft      an image that is still being made
 //! images/ID.left       an image that was made here has moved to another pool
 //! ```
@@ -23,6 +23,7 @@ mod abilities;
 mod accounts;
 mod books;
 mod directory;
+mod disk;
 mod draft;
 mod error;
 mod folders;
@@ -30,16 +31,19 @@ mod generations;
 mod id;
 mod identity;
 mod image;
+mod ledger;
 mod locks;
+mod mending;
 mod network;
 mod passage;
+mod quota;
 mod reader;
 mod record;
 mod recovery;
 mod sharing;
 mod space;
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -50,19 +54,19 @@ use rustix::fs::OFlags;
 use rustix::io::Errno;
 
 pub use abilities::Abilities;
-pub use books::Disks;
 use directory::{Directory, Part};
+pub use disk::Disks;
 pub use draft::Draft;
 pub use error::{Error, Result};
 pub use folders::SharedTurn;
 pub use id::{GroupId, ImageId, Key, Kind, PoolId};
 use identity::Identity;
 pub use image::{Image, Lock};
+use ledger::Ledger;
 pub use passage::{Arrival, Passage, Travellers};
 pub use reader::Reader;
-pub use record::{Claim, Content, Departure, FORMAT, Group, Header, Holder, Layout, Overrun, Provisioning, Record};
-use space::Ledger;
-pub use space::{Reserve, Room, Space};
+pub use record::{Claim, Content, Departure, Group, Header, Holder, Layout, Overrun, Provisioning, Record};
+pub use space::{Headroom, Overcommit, Reserve, Room, Space};
 
 use crate::block::{mount_table, nfs};
 use crate::os::Context;
@@ -72,14 +76,22 @@ pub struct Settings {
     pub name: String,
     pub path: PathBuf,
     pub reserve: Reserve,
-    /// How many times the space that thin volumes could really have may be promised to them.
-    pub overcommit: f64,
+    pub overcommit: Overcommit,
+    /// Set if the driver runs in a container, and `path` shows a folder of its host.
+    pub on_host: Option<HostFolder>,
     /// Whether `path` must be the top of a mounted filesystem.
     pub require_mount: bool,
     /// How long deleted volumes can be brought back.
     pub keeps_deleted: Option<Duration>,
     /// Set if other nodes use the same directory.
     pub sharing: Option<Sharing>,
+}
+
+#[derive(Clone, Debug)]
+pub struct HostFolder {
+    /// A process of the host.
+    pub pid: u32,
+    pub path: PathBuf,
 }
 
 #[derive(Clone, Debug)]
@@ -101,6 +113,8 @@ pub struct Pool {
     abilities: Mutex<Abilities>,
     /// Images that recovery has failed on. It is tried again whenever one of them is read.
     unrecovered: Mutex<HashSet<ImageId>>,
+    /// The images that have a `.left` file.
+    departed: Mutex<BTreeSet<ImageId>>,
 }
 
 impl Pool {
@@ -128,7 +142,16 @@ impl Pool {
         let abilities = Mutex::new(Abilities::probe(&directory));
         let (ledger, sharing) =
             (Ledger::new(disks, identity.id, Arc::clone(&directory), settings)?, settings.sharing.clone());
-        let pool = Self { sharing, mount, identity, directory, ledger, abilities, unrecovered: Mutex::default() };
+        let pool = Self {
+            sharing,
+            mount,
+            identity,
+            directory,
+            ledger,
+            abilities,
+            unrecovered: Mutex::default(),
+            departed: Mutex::default(),
+        };
         let attached = pool.recover()?;
         Ok((pool, attached))
     }
@@ -193,6 +216,25 @@ impl Pool {
         self.ledger.needs_space(id)
     }
 
+    /// Whether a direct write that finds no room is sure to fail, and cannot pass for a success.
+    pub fn reports_failed_writes(&self) -> bool {
+        self.directory.reports_failed_writes()
+    }
+
+    pub fn headroom(&self) -> Result<Headroom> {
+        self.ledger.headroom()
+    }
+
+    /// Fails if so little is free that a write could be lost.
+    pub fn check_headroom(&self) -> Result<()> {
+        let headroom = self.headroom()?;
+        if headroom.free < headroom.floor { Err(self.nearly_full(headroom)) } else { Ok(()) }
+    }
+
+    pub fn nearly_full(&self, Headroom { free, .. }: Headroom) -> Error {
+        Error::NearlyFull { pool: self.ledger.settings.name.clone(), free }
+    }
+
     pub fn check_space(&self) -> Result<()> {
         self.ledger.check_reserve()
     }
@@ -220,16 +262,12 @@ impl Pool {
         self.directory.replace_record(record.id, &record.encode())
     }
 
-    /// An operator may put the spare in a damaged record's place, so it must not go on allowing mkfs.
-    pub fn copy_to_spare(&self, record: &Record) {
-        _ = (!self.is_shared()).then(|| self.directory.write_spare(record.id, &record.encode()));
-    }
-
     /// Grows the image and then its record, or leaves both as they were.
-    pub fn grow(&self, record: &mut Record, size: u64) -> Result<()> {
+    pub fn grow(&self, record: &mut Record, size: u64, requested: u64) -> Result<()> {
         self.check_size(size)?;
         let image = self.image(record, Lock::None)?;
-        let grown = Record { size, ..record.clone() };
+        let mut grown = Record { size, ..record.clone() };
+        grown.set_requested(requested);
         self.ledger.admit(&grown, 0)?;
         let extended = self.ledger.while_allocating(|| image.extend(size, record.layout.provisioning));
         if let Err(error) = extended.and_then(|()| self.commit(&grown)) {
@@ -281,7 +319,7 @@ impl Pool {
                 files.extend(self.directory.file(id, part, OFlags::WRONLY).unwrap_or_default());
                 self.directory.remove(id, part)?;
             }
-            self.ledger.free_in_background(files);
+            self.ledger.disk.free_in_background(files, self.directory.filesystem, self.may_share_blocks(id));
         }
         self.ledger.forget(id);
         Ok(())
@@ -328,8 +366,9 @@ impl Pool {
 
     /// Allocates whatever a thick image has lost, for instance in being copied. A full pool is no error.
     pub fn replenish(&self, record: &Record, image: &Image) {
-        if record.promised_outright() > 0 && self.abilities().reserves {
-            if let Err(error) = image.fill_holes(record.size) {
+        let is_allocatable = record.promised_outright() > 0 && self.abilities().reserves;
+        if is_allocatable && !matches!(image.has_holes(record.size), Ok(false)) {
+            if let Err(error) = image.allocate(record.size) {
                 tracing::warn!(%error, "the volume is not fully allocated");
             }
             self.ledger.enter(record);
@@ -349,13 +388,28 @@ pub fn id_at(path: &Path) -> Result<Option<PoolId>> {
 
 fn stored_record(directory: &Directory, id: ImageId) -> Result<Option<Record>> {
     let damaged = |cause| Error::DamagedRecord { path: directory.path_of(id, Part::Record), cause };
-    let mut text = directory.read_record(id)?;
-    if text.is_none() && directory.has(id, Part::Image)? {
+    let read = || {
+        let text = directory.read_record(id)?;
+        text.map(|text| Record::decode(id, &text).map_err(|fault| fault.into_error(id, damaged))).transpose()
+    };
+    // A finished image is never taken for a leftover on the word of a record that is missing or a draft's.
+    let contradicts_image = |record: &Option<Record>| {
+        let denies_image = record.as_ref().is_none_or(|record| record.progress.is_some());
+        Result::<bool>::Ok(denies_image && directory.has(id, Part::Image)?)
+    };
+    let mut record = read()?;
+    if contradicts_image(&record)? {
         // The image may have been made between the two looks, and may be deleted before a third.
-        text = directory.read_record(id)?;
-        if text.is_none() && directory.has(id, Part::Image)? {
-            return Err(damaged("it is missing".into()));
+        record = read()?;
+        if contradicts_image(&record)? {
+            let cause = if record.is_none() { "it is missing" } else { "it is a draft's, and the image is finished" };
+            return Err(damaged(cause.into()));
         }
     }
-    text.map(|text| Record::decode(id, &text).map_err(|fault| fault.into_error(id, damaged))).transpose()
+    Ok(record)
+}
+
+/// A number that tells one thing from another in a record. JSON readers keep 53 bits.
+pub fn random_stamp() -> u64 {
+    uuid::Uuid::new_v4().as_u64_pair().1 >> 11
 }

@@ -85,6 +85,8 @@ pub struct Travellers {
     pub in_transit: Vec<ImageId>,
     /// Those of them that an operator has sent ahead.
     pub ahead: Vec<ImageId>,
+    /// Made here, and moved elsewhere.
+    pub departed: Vec<ImageId>,
 }
 
 impl Pool {
@@ -95,7 +97,15 @@ impl Pool {
             if terms.transit.is_some() { &mut found.in_transit } else { &mut found.guests }.push(id);
             found.ahead.extend((terms.transit == Some(Transit::Ahead)).then_some(id));
         }
+        found.departed = self.departed.lock().iter().copied().filter(|id| !self.has(*id)).collect();
         found
+    }
+
+    pub(super) fn recall_departure(&self, id: ImageId) -> Result<()> {
+        if !self.is_shared() && self.directory.has(id, Part::Left)? {
+            self.departed.lock().insert(id);
+        }
+        Ok(())
     }
 
     /// The id of the snapshot that is sent ahead of a volume in this pool.
@@ -117,7 +127,7 @@ impl Pool {
     }
 
     /// Whether an image that is not here may be in another pool.
-    pub(super) fn may_be_elsewhere(&self, id: ImageId) -> Result<bool> {
+    pub fn may_be_elsewhere(&self, id: ImageId) -> Result<bool> {
         Ok(id.pool != self.id() || !self.is_shared() && self.directory.has(id, Part::Left)?)
     }
 
@@ -125,17 +135,23 @@ impl Pool {
         // The pool that an id names must never take the image for deleted.
         if record.id.pool == self.id() {
             self.directory.create(record.id, Part::Left)?;
+            self.departed.lock().insert(record.id);
             self.directory.sync()?;
             failpoint::reached("departure.marked");
         }
         let record = Record { passage: Some(Passage::HandedOver { ticket, to }), ..record.clone() };
-        self.commit(&record)?;
+        // It may have landed all the same, and the books must then say so.
+        self.commit(&record).inspect_err(|_| self.recover_before_next_use(record.id))?;
         self.ledger.enter(&record);
         Ok(())
     }
 
     /// For an image that has come back, or is known to exist nowhere.
     pub fn forget_departure(&self, id: ImageId) -> Result<()> {
-        if self.is_shared() { Ok(()) } else { self.directory.remove(id, Part::Left) }
+        if !self.is_shared() {
+            self.directory.remove(id, Part::Left)?;
+            self.departed.lock().remove(&id);
+        }
+        Ok(())
     }
 }

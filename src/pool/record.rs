@@ -7,17 +7,22 @@ use serde::{Deserialize, Serialize};
 
 use super::{Error, GroupId, ImageId, Kind, Passage};
 use crate::block::{Filesystem, Limits, luks};
+use crate::quantity::MIB;
 
-/// The version of `pool.json` and of records. Anything newer is refused and left alone.
-pub const FORMAT: u64 = 1;
+/// The newest version of a record. Anything newer is refused and left alone.
+pub const RECORD_FORMAT: u64 = 2;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Record {
+    /// Always 1 in memory. A record is stored in the oldest format that can hold it.
     pub format: u64,
     pub id: ImageId,
     pub name: String,
     pub size: u64,
+    /// What the claim asked for, if that was rounded up. Since format 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub requested: Option<u64>,
     pub layout: Layout,
     pub content: Content,
     /// Set if the image is encrypted. Then `size` includes the header, and `content` is what lies behind it.
@@ -30,6 +35,9 @@ pub struct Record {
     pub is_prepared: bool,
     #[serde(default, skip_serializing_if = "Limits::is_none")]
     pub limits: Limits,
+    /// The volume is mounted with `data=journal`, whose writes no limit can hold. Since format 2.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub journals_data: bool,
     /// A copy of an encrypted btrfs, which can get an id of its own only once it is unlocked.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub needs_new_id: bool,
@@ -53,6 +61,9 @@ pub struct Record {
     /// The image may share blocks with another, and then needs new ones to be rewritten.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub shares: bool,
+    /// In a pool that cannot tell which blocks are shared, only images of one family share any. Since format 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub family: Option<u64>,
     /// A copy that was made only to be read, and so was promised no room to be written.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub read_only: bool,
@@ -89,7 +100,7 @@ pub struct Record {
 #[serde(deny_unknown_fields)]
 pub struct Layout {
     pub provisioning: Provisioning,
-    /// Never changes: a filesystem made for one sector size may not mount on another.
+    /// Never rises: a filesystem made for small sectors may not mount on larger ones.
     pub sector_size: u32,
     /// `None` for a raw block volume.
     pub filesystem: Option<Filesystem>,
@@ -183,7 +194,10 @@ pub struct Overrun {
 impl Record {
     pub fn blank(id: ImageId, name: String, size: u64, layout: Layout) -> Self {
         Self {
-            format: FORMAT,
+            format: 1,
+            requested: None,
+            journals_data: false,
+            family: None,
             id,
             name,
             size,
@@ -226,6 +240,7 @@ impl Record {
             resizing,
             repairing,
             taken_at,
+            requested: self.requested,
             source: Some(self.id),
             ..Self::blank(id, name, self.size, self.layout.clone())
         }
@@ -239,6 +254,20 @@ impl Record {
     /// The size that its user gets.
     pub fn capacity(&self) -> u64 {
         self.size - self.data_start()
+    }
+
+    /// The least that a claim for a copy of it has to ask for: what its own claim did.
+    pub fn restore_size(&self) -> u64 {
+        // Records of format 1 do not say, but a size that is just above a round decimal one was rounded up from it.
+        let capacity = self.capacity();
+        let decimal = capacity - capacity % 500_000_000;
+        let was_rounded = decimal.next_multiple_of(MIB) == capacity && !capacity.is_multiple_of(256 * MIB);
+        self.requested.unwrap_or(if was_rounded { decimal } else { capacity })
+    }
+
+    /// Notes what the claim asks for, once the size is set. Zero stands for no request.
+    pub fn set_requested(&mut self, required: u64) {
+        self.requested = Some(required).filter(|required| (1..self.capacity()).contains(required));
     }
 
     /// The holders that still count as attached.
@@ -291,34 +320,36 @@ impl Record {
 
     pub fn from_peer(text: &[u8]) -> Result<Self, Error> {
         let damaged = |cause| Error::DamagedRecord { path: "a peer's".into(), cause };
-        let checked = decode(text).and_then(|Self { id, .. }| Self::decode(id, text));
+        let checked = decode(text, RECORD_FORMAT).and_then(|Self { id, .. }| Self::decode(id, text));
         checked.map_err(|fault| fault.into_error("a peer's record", damaged))
     }
 
     pub(super) fn encode(&self) -> Vec<u8> {
-        encode(self)
+        let needs_format_2 =
+            self.requested.is_some() || self.family.is_some() || self.journals_data || !self.size.is_multiple_of(4096);
+        encode(&Self { format: if needs_format_2 { 2 } else { 1 }, ..self.clone() })
     }
 
     pub(super) fn decode(id: ImageId, text: &[u8]) -> Result<Self, Unreadable> {
-        let record: Self = decode(text)?;
+        let record = Self { format: 1, ..decode(text, RECORD_FORMAT)? };
         let is_sane = record.id == id
             && (record.data_start() + 1..1 << 63).contains(&record.size)
-            && record.size.is_multiple_of(4096)
-            && matches!(record.layout.sector_size, 512 | 4096);
+            && matches!(record.layout.sector_size, 512 | 4096)
+            && record.size.is_multiple_of(record.layout.sector_size.into());
         if is_sane { Ok(record) } else { Err(Unreadable::Damaged("its id, size or sector size is impossible".into())) }
     }
 }
 
 #[derive(Debug)]
 pub(super) enum Unreadable {
-    Newer(u64),
+    Newer { found: u64, known: u64 },
     Damaged(String),
 }
 
 impl Unreadable {
     pub fn into_error(self, what: impl ToString, damaged: impl FnOnce(String) -> Error) -> Error {
         match self {
-            Self::Newer(found) => Error::NewerFormat { what: what.to_string(), found },
+            Self::Newer { found, known } => Error::NewerFormat { what: what.to_string(), found, known },
             Self::Damaged(cause) => damaged(cause),
         }
     }
@@ -331,7 +362,7 @@ pub(super) fn encode(value: &impl Serialize) -> Vec<u8> {
 }
 
 /// Looks at the format first, because a newer one may differ in everything else.
-pub(super) fn decode<T: DeserializeOwned>(text: &[u8]) -> Result<T, Unreadable> {
+pub(super) fn decode<T: DeserializeOwned>(text: &[u8], known: u64) -> Result<T, Unreadable> {
     #[derive(Deserialize)]
     struct Version {
         format: u64,
@@ -339,7 +370,7 @@ pub(super) fn decode<T: DeserializeOwned>(text: &[u8]) -> Result<T, Unreadable> 
     let damaged = |error: serde_json::Error| Unreadable::Damaged(error.to_string());
     match serde_json::from_slice::<Version>(text).map_err(damaged)?.format {
         0 => Err(Unreadable::Damaged("there is no format 0".into())),
-        FORMAT => serde_json::from_slice(text).map_err(damaged),
-        newer => Err(Unreadable::Newer(newer)),
+        found if found > known => Err(Unreadable::Newer { found, known }),
+        _ => serde_json::from_slice(text).map_err(damaged),
     }
 }

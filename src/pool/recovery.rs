@@ -10,6 +10,7 @@ impl Pool {
         let (mut ids, mut attached) = (self.directory.ids()?, Vec::new());
         ids.extend(self.ledger.terms().into_keys());
         for id in ids {
+            self.recall_departure(id)?;
             let recovered = match self.take_turn(id) {
                 Ok(None) => self.recover_image(id),
                 Ok(Some(_)) | Err(Error::Contended(_)) => self.record(id),
@@ -20,7 +21,7 @@ impl Pool {
                 Err(error) => {
                     tracing::warn!(%id, %error, "this image needs attention");
                     self.ledger.enter_unreadable(id);
-                    self.unrecovered.lock().extend((!self.is_shared()).then_some(id));
+                    self.recover_before_next_use(id);
                 }
             }
         }
@@ -38,6 +39,11 @@ impl Pool {
         }
     }
 
+    /// A shared pool recovers an image at each turn anyway.
+    pub(super) fn recover_before_next_use(&self, id: ImageId) {
+        self.unrecovered.lock().extend((!self.is_shared()).then_some(id));
+    }
+
     pub(super) fn retry_recovery(&self, id: ImageId) -> Result<()> {
         let mut unrecovered = self.unrecovered.lock();
         if unrecovered.contains(&id) {
@@ -47,9 +53,12 @@ impl Pool {
         Ok(())
     }
 
-    fn recover_image(&self, id: ImageId) -> Result<Option<Record>> {
+    pub(super) fn recover_image(&self, id: ImageId) -> Result<Option<Record>> {
         let stored = super::stored_record(&self.directory, id)?.filter(|record| !record.deleted);
         let Some(mut record) = stored else { return self.remove(id).map(|()| None) };
+        if !self.is_shared() {
+            _ = self.directory.refresh_spare(id);
+        }
         if record.progress.is_some() {
             self.ledger.enter(&record);
             return Ok(None);
@@ -61,17 +70,19 @@ impl Pool {
         if self.image_metadata(id)?.is_some_and(|image| image.len() > record.size)
             && let Some(image) = self.directory.fresh_metadata(id, Part::Image)?
             && image.len() > record.size
-            && image.len().is_multiple_of(crate::quantity::MIB)
+            && image.len().is_multiple_of(record.layout.sector_size.into())
         {
             record.size = image.len();
+            record.requested = None;
             self.replenish(&record, &self.image(&record, super::Lock::None)?);
             self.commit(&record)?;
         }
-        if !self.is_shared() && !self.directory.has(id, Part::Spare)? {
-            _ = self.directory.make_spare(id);
-        }
         if !self.is_shared() || !self.ledger.agrees_with(&record) {
-            self.ledger.enter(&record);
+            // An earlier version may have reflinked it, and its device may be in use.
+            if record.shares && !record.is_sealed() {
+                _ = self.image(&record, super::Lock::None).and_then(|image| self.limit_copy_on_write(&image));
+            }
+            self.ledger.enter_unmeasured(&record);
         }
         Ok(Some(record))
     }

@@ -1,25 +1,24 @@
 //! How much room a pool has, and the admission of what asks for it.
 
-use std::collections::BTreeMap;
-use std::fs::File;
-use std::ops::Bound;
-use std::os::unix::fs::MetadataExt;
 use std::str::FromStr;
-use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use rustix::fs::{StatVfs, StatVfsMountFlags};
 use serde::{Deserialize, Serialize};
 
-use super::accounts::Accounts;
-use super::books::{Disk, Disks, Promise, Terms, Totals};
-use super::{Directory, Error, ImageId, Kind, PoolId, Provisioning, Record, Result, Settings};
-use crate::block::btrfs;
-use crate::os::{Context, patiently};
-use crate::quantity::{Bytes, MIB};
+use super::books::{Promise, Totals};
+use super::ledger::Ledger;
+use super::quota::Quota;
+use super::{Error, ImageId, Provisioning, Record, Result};
+use crate::os::Context;
+use crate::quantity::{Bytes, GIB, MIB};
 
 /// Old measurements only ever understate the room, so reports may use them for this long.
 const MEASUREMENTS_LAST: Duration = Duration::from_secs(5);
+const DEFAULT_OVERCOMMIT: f64 = 10.0;
+/// Where a failed write can pass for a success, the reserve is what gives time to stop the writers.
+const LEAST_SAFE_RESERVE: u64 = 64 * MIB;
+const HIGHEST_FLOOR: u64 = 2 * GIB;
 
 /// Space that volumes leave free.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -78,201 +77,110 @@ pub struct Space {
     pub room: u64,
 }
 
-/// One pool's view of its filesystem's books.
-pub(super) struct Ledger {
-    pub disk: Arc<Disk>,
-    /// Set if the pool is shared.
-    pub accounts: Option<Accounts>,
-    pool: PoolId,
-    directory: Arc<Directory>,
-    settings: Settings,
+/// How many times the space that thin volumes could really have may be promised to them.
+#[derive(Clone, Copy, Debug)]
+pub enum Overcommit {
+    /// For a pool that reports failed writes. Any other promises no more than is there.
+    WhereSafe(f64),
+    /// Given for this very pool.
+    Always(f64),
+}
+
+impl Default for Overcommit {
+    fn default() -> Self {
+        Self::WhereSafe(DEFAULT_OVERCOMMIT)
+    }
+}
+
+/// How close a pool is to the point where writes may be lost, in bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Headroom {
+    pub free: u64,
+    /// With less free than this, volumes that could lose a write are stopped.
+    pub floor: u64,
+}
+
+struct Figures {
+    totals: Totals,
+    size: i128,
+    free: i128,
+    reserve: i128,
+    /// What a quota still allows, less the reserve. It counts each file's length, whatever the file holds.
+    under_quota: Option<i128>,
+}
+
+impl Figures {
+    fn floor(&self) -> i128 {
+        floor_of(self.reserve)
+    }
 }
 
 impl Ledger {
-    pub fn new(disks: &Disks, pool: PoolId, directory: Arc<Directory>, settings: &Settings) -> Result<Self> {
-        let device = directory.handle.metadata().doing("inspect the pool")?.dev();
-        // Each btrfs subvolume has a device number of its own.
-        let device = btrfs::id_of(&directory.handle).unwrap_or(device.into());
-        let accounts = settings.sharing.as_ref().map(|_| Accounts::open(&settings.path)).transpose()?;
-        Ok(Self {
-            disk: Arc::clone(disks.0.lock().entry(device).or_default()),
-            accounts,
-            pool,
-            directory,
-            settings: settings.clone(),
-        })
-    }
-
-    fn is_own(&self, promise: &Promise) -> bool {
-        Arc::ptr_eq(&promise.directory, &self.directory)
-    }
-
-    pub fn has(&self, id: ImageId) -> bool {
-        self.disk.books.lock().promises.get(&id).is_some_and(|promise| self.is_own(promise))
-    }
-
-    pub fn ids(&self, kind: Kind, after: Option<ImageId>, most: usize) -> Vec<ImageId> {
-        let books = self.disk.books.lock();
-        let following =
-            books.promises.range((Bound::Excluded(after.unwrap_or(ImageId::lowest(kind))), Bound::Unbounded));
-        let own = following.take_while(|(id, _)| id.kind == kind).filter(|(_, promise)| self.is_own(promise));
-        own.map(|(id, _)| *id).take(most).collect()
-    }
-
-    /// Those of every image in this pool.
-    pub fn terms(&self) -> BTreeMap<ImageId, Terms> {
-        self.terms_where(|_, _| true)
-    }
-
-    pub fn terms_where(&self, is_wanted: impl Fn(ImageId, &Terms) -> bool) -> BTreeMap<ImageId, Terms> {
-        let books = self.disk.books.lock();
-        let wanted =
-            books.promises.iter().filter(|(id, promise)| self.is_own(promise) && is_wanted(**id, &promise.terms));
-        wanted.map(|(id, promise)| (*id, promise.terms)).collect()
-    }
-
-    pub fn travellers(&self) -> Vec<(ImageId, Terms)> {
-        let books = self.disk.books.lock();
-        let promises = books.travellers.iter().map(|id| (id, &books.promises[id]));
-        promises.filter(|(_, promise)| self.is_own(promise)).map(|(id, promise)| (*id, promise.terms)).collect()
-    }
-
-    fn booked(&self, id: ImageId) -> Option<Promise> {
-        self.disk.books.lock().promises.get(&id).cloned()
-    }
-
-    pub fn owned_by(&self, id: ImageId) -> u64 {
-        self.booked(id).map_or(0, |promise| promise.owned)
-    }
-
-    pub fn agrees_with(&self, record: &Record) -> bool {
-        self.booked(record.id).is_some_and(|booked| booked.terms == self.promise(record).terms)
-    }
-
-    pub fn mark_temporary(&self, id: ImageId) {
-        self.disk.books.lock().promises.entry(id).and_modify(|promise| promise.terms.is_temporary = true);
-    }
-
-    pub fn shares_disk_with(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.disk, &other.disk)
+    fn overcommit(&self) -> f64 {
+        match self.settings.overcommit {
+            Overcommit::WhereSafe(_) if !self.directory.reports_failed_writes() => 1.0,
+            Overcommit::WhereSafe(ratio) | Overcommit::Always(ratio) => ratio,
+        }
     }
 
     /// The real space that stands behind so many thin bytes.
     pub fn thin_share_of(&self, bytes: u64) -> u64 {
-        scale(bytes.into(), 1.0 / self.settings.overcommit).try_into().unwrap_or(bytes)
-    }
-
-    pub fn nothing(&self) -> Promise {
-        Promise { pool: self.pool, directory: Arc::clone(&self.directory), terms: Terms::default(), owned: 0 }
-    }
-
-    /// An image that is never written is owed nothing.
-    fn promise(&self, record: &Record) -> Promise {
-        let is_temporary = record.is_unlisted() || record.progress.is_some();
-        let mut terms = Terms { shares: record.shares, is_temporary, transit: record.transit(), ..Terms::default() };
-        if !record.is_sealed() {
-            (terms.provisioning, terms.size) = (record.layout.provisioning, record.size);
-        }
-        Promise { terms, ..self.nothing() }
-    }
-
-    /// Books an image that exists, as it now is on disk.
-    pub fn enter(&self, record: &Record) {
-        self.settle(record.id, Some(self.promise(record).measured(record.id)));
-    }
-
-    /// Books an image whose record cannot be read, so that it is still listed.
-    pub fn enter_unreadable(&self, id: ImageId) {
-        self.settle(id, self.booked(id).or_else(|| Some(self.nothing())));
-    }
-
-    pub fn forget(&self, id: ImageId) {
-        // Others may now have its blocks to themselves.
-        if self.booked(id).is_some_and(|promise| promise.terms.shares) {
-            self.disk.books.lock().measured = None;
-        }
-        self.settle(id, None);
-    }
-
-    /// Books a fact. If other nodes cannot be told, they go on counting what was promised before, which is no less.
-    fn settle(&self, id: ImageId, promise: Option<Promise>) {
-        let is_news = || self.booked(id).map(|booked| booked.terms) != promise.as_ref().map(|promise| promise.terms);
-        if self.accounts.is_some()
-            && is_news()
-            && let Err(error) = self.book(id, || Ok(promise.clone()))
-        {
-            tracing::warn!(%error, "the pool's books are behind until the next sweep");
-        }
-        self.disk.books.lock().set(id, promise);
-    }
-
-    /// Frees the blocks of unlinked files, which takes as long as they are fragmented, off the caller's path.
-    pub fn free_in_background(&self, files: Vec<File>) {
-        if files.is_empty() {
-            return;
-        }
-        let disk = Arc::clone(&self.disk);
-        disk.freeing.fetch_add(1, Ordering::SeqCst);
-        std::thread::spawn(move || {
-            // After a close XFS would free them at some later time. A file with a link left is someone's backup.
-            let unlinked = files.into_iter().filter(|file| file.metadata().is_ok_and(|file| file.nlink() == 0));
-            unlinked.for_each(|file| _ = file.set_len(0));
-            disk.freeing.fetch_sub(1, Ordering::SeqCst);
-        });
-    }
-
-    fn await_freeing(&self) {
-        _ = patiently(|| Ok::<_, Error>((self.disk.freeing.load(Ordering::SeqCst) == 0).then_some(())));
+        scale(bytes.into(), 1.0 / self.overcommit()).try_into().unwrap_or(bytes)
     }
 
     /// Promises `record` its size and `pending` bytes of data, counting what it was promised before.
     pub fn admit(&self, record: &Record, pending: u64) -> Result<()> {
-        let mut promise = self.promise(record);
+        let mut promise = Promise { is_being_allocated: true, ..self.promise(record) };
         promise.terms.pending = pending;
         // Should this node die before it has entered the image, another one's sweep has to find the promise.
         promise.terms.is_temporary |= self.accounts.is_some();
-        self.with_fresh_figures(|| self.book(record.id, || self.judge(record.id, promise.clone()).map(Some)))
+        self.with_exact_figures(|| self.book(record.id, || self.judge(record.id, promise.clone()).map(Some)))?;
+        self.hold_room_for_maps();
+        Ok(())
     }
 
-    /// Fails if the disk could not pay all its debts, even from the reserve.
+    /// Fails if the disk could not pay all its debts, even from the part of the reserve that can safely be used.
     pub fn check_solvent(&self) -> Result<()> {
-        self.with_fresh_figures(|| {
-            let (totals, free, _) = self.figures()?;
+        self.with_exact_figures(|| {
+            let figures = self.figures()?;
+            let totals = figures.totals;
             let thin_debt = if totals.shared_debt > 0 { totals.thin_promised - totals.thin_owned } else { 0 };
-            let [wanted, room] =
-                [totals.thick_debt + thin_debt, free].map(|bytes| bytes.try_into().unwrap_or_default());
+            let wanted = bytes(totals.thick_debt + totals.map_debt + thin_debt);
+            let room = bytes(figures.free - figures.floor());
             if wanted > room { Err(self.full(wanted, room)) } else { Ok(()) }
         })
     }
 
-    pub fn needs_space(&self, id: ImageId) -> bool {
-        self.booked(id).is_some_and(|promise| promise.owned < promise.terms.size)
-    }
-
-    /// Fails if the reserve has been eaten into, by more than records and block maps could account for.
+    /// Fails if the reserve has been eaten into, by more than records could account for.
     pub fn check_reserve(&self) -> Result<()> {
-        self.with_fresh_figures(|| {
-            let (totals, free, reserve) = self.figures()?;
-            match u64::try_from(totals.thick_debt + (reserve - reserve / 16).max(1 << 16) - free) {
-                Ok(short @ 1..) => Err(Error::Overdrawn { pool: self.settings.name.clone(), short }),
-                _ => Ok(()),
+        let check = || {
+            let Figures { totals, free, reserve, .. } = self.figures()?;
+            // Whatever has been written since the last measurement may have paid off debts.
+            let free_then = self.disk.books.lock().measurement.free_at_start;
+            let debt = totals.thick_debt + totals.map_debt;
+            let unpaid = (debt - free_then.map_or(debt, |then| (then - free).max(0))).max(0);
+            match bytes(unpaid + (reserve - reserve / 16).max(1 << 16) - free) {
+                0 => Ok(()),
+                short => Err(Error::Overdrawn { pool: self.settings.name.clone(), short }),
             }
-        })
+        };
+        let Figures { totals, free, reserve, .. } = self.figures()?;
+        if free - totals.thick_debt - totals.map_debt < reserve {
+            self.disk.refresh(Duration::ZERO, free);
+        }
+        check()
     }
 
     /// The books may understate the room. So before a refusal, they are brought up to date.
-    fn with_fresh_figures(&self, check: impl Fn() -> Result<()>) -> Result<()> {
+    fn with_exact_figures(&self, check: impl Fn() -> Result<()>) -> Result<()> {
         check().or_else(|_| {
-            self.await_freeing();
+            self.disk.await_deletions();
+            self.disk.measure(|_| true);
+            // An image that is half allocated counts twice, so the last look waits until none is.
             let _alone = self.disk.allocating.write();
-            self.disk.measure();
+            self.disk.measure(|promise| promise.is_being_allocated);
             check()
         })
-    }
-
-    pub fn while_allocating<T>(&self, allocate: impl FnOnce() -> T) -> T {
-        let _allocating = self.disk.allocating.read();
-        allocate()
     }
 
     fn full(&self, wanted: u64, room: u64) -> Error {
@@ -281,10 +189,15 @@ impl Ledger {
 
     fn judge(&self, id: ImageId, promise: Promise) -> Result<Promise> {
         let before = self.booked(id).unwrap_or_else(|| self.nothing());
-        let (promise, room) = (Promise { owned: before.owned, ..promise }, self.booked_room()?);
+        let promise = Promise { usage: before.usage, ..promise };
+        let figures = self.figures()?;
+        let room = self.room_by(&figures);
         let is_thin = promise.terms.provisioning == Provisioning::Thin;
         let more_thin = if is_thin { promise.terms.size.saturating_sub(before.terms.size) } else { 0 };
-        for (wanted, room) in [(more_thin, room.thin), (promise.debt().saturating_sub(before.debt()), room.thick)] {
+        let more_thick = promise.debt().saturating_sub(before.debt());
+        let more_length = promise.terms.length().saturating_sub(before.terms.length());
+        let under_quota = figures.under_quota.map_or(u64::MAX, whole_mebibytes);
+        for (wanted, room) in [(more_thin, room.thin), (more_thick, room.thick), (more_length, under_quota)] {
             if wanted > room {
                 return Err(self.full(wanted, room));
             }
@@ -292,24 +205,24 @@ impl Ledger {
         Ok(promise)
     }
 
-    /// If the books show room for `enough`, that is the answer, and nothing is waited for or measured.
+    /// Answers from the books, after a short wait for a new measurement if one is due. If the books show room
+    /// for `enough`, nothing is measured.
     pub fn room(&self, enough: Option<u64>) -> Result<Room> {
         self.catch_up()?;
-        let booked = self.booked_room()?;
+        let figures = self.figures()?;
+        let booked = self.room_by(&figures);
         if enough.is_some_and(|enough| booked.thick.min(booked.thin) >= enough) {
             return Ok(booked);
         }
-        self.await_freeing();
-        if self.disk.books.lock().measured.is_none_or(|then| then.elapsed() > MEASUREMENTS_LAST) {
-            self.disk.measure();
-        }
-        self.booked_room()
+        self.disk.refresh(MEASUREMENTS_LAST, figures.free);
+        Ok(self.room_by(&self.figures()?))
     }
 
     pub fn space(&self) -> Result<Space> {
         // A pool that is read-only has no room, and figures all the same.
-        let (room, terms) = (self.room(None).unwrap_or_default().thick, self.terms());
-        let disk = rustix::fs::fstatvfs(&self.directory.handle).doing("read the pool's free space")?;
+        let room = self.room(None).unwrap_or_default().thick;
+        let terms = self.terms();
+        let disk = self.statistics()?;
         let promised = |how| terms.values().filter(|terms| terms.provisioning == how).map(|terms| terms.size).sum();
         Ok(Space {
             size: disk.f_blocks * disk.f_frsize,
@@ -320,44 +233,85 @@ impl Ledger {
         })
     }
 
-    /// The books' totals, the free space and the reserve.
-    fn figures(&self) -> Result<(Totals, i128, i128)> {
-        // Debts are read before free space, so an allocation in between counts twice and not never.
-        let totals = self.disk.books.lock().totals;
-        let disk = rustix::fs::fstatvfs(&self.directory.handle).doing("read the pool's free space")?;
-        if disk.f_flag.contains(rustix::fs::StatVfsMountFlags::RDONLY) {
-            return Err(rustix::io::Errno::ROFS).doing(format_args!("write to pool {:?}", self.settings.name))?;
-        }
-        let bytes = |blocks: u64| i128::from(blocks) * i128::from(disk.f_frsize);
-        let reserve = match self.settings.reserve {
-            Reserve::Bytes(bytes) => bytes.into(),
-            Reserve::Percent(percent) => scale(bytes(disk.f_blocks), percent / 100.0),
-        };
-        Ok((totals, bytes(disk.f_bavail), reserve))
+    /// This asks the filesystem one question, and looks at no image.
+    pub fn headroom(&self) -> Result<Headroom> {
+        let disk = self.statistics()?;
+        let reserve = self.reserve_of(i128::from(disk.f_blocks) * i128::from(disk.f_frsize));
+        Ok(Headroom { free: disk.f_bavail.saturating_mul(disk.f_frsize), floor: bytes(floor_of(reserve)) })
     }
 
-    fn booked_room(&self) -> Result<Room> {
-        let (totals, free, reserve) = self.figures()?;
-        let unpromised = free - reserve - totals.thick_debt;
+    /// What could be used for a moment without harm to any promise.
+    pub fn spare_bytes(&self) -> Result<u64> {
+        let figures = self.figures()?;
+        Ok(bytes(figures.free - figures.totals.thick_debt - figures.floor()))
+    }
+
+    fn statistics(&self) -> Result<StatVfs> {
+        Ok(rustix::fs::fstatvfs(&self.directory.handle).doing("read the pool's free space")?)
+    }
+
+    fn reserve_of(&self, size: i128) -> i128 {
+        let configured = match self.settings.reserve {
+            Reserve::Bytes(bytes) => bytes.into(),
+            Reserve::Percent(percent) => scale(size, percent / 100.0),
+        };
+        if self.directory.reports_failed_writes() { configured } else { configured.max(LEAST_SAFE_RESERVE.into()) }
+    }
+
+    fn figures(&self) -> Result<Figures> {
+        // Debts are read before free space, so an allocation in between counts twice and not never.
+        let totals = self.disk.books.lock().totals;
+        let (disk, held) = self.disk.with_steady_reserve(&self.directory, || self.statistics());
+        let disk = disk?;
+        if disk.f_flag.contains(StatVfsMountFlags::RDONLY) {
+            return Err(rustix::io::Errno::ROFS).doing(format_args!("write to pool {:?}", self.settings.name))?;
+        }
+        let in_bytes = |blocks: u64| i128::from(blocks) * i128::from(disk.f_frsize);
+        let size = in_bytes(disk.f_blocks);
+        let free = in_bytes(disk.f_bavail) + i128::from(held);
+        let mut figures = Figures { totals, size, free, reserve: self.reserve_of(size), under_quota: None };
+        if let Some(quota) = Quota::over(&self.directory)? {
+            let booked: i128 = self.terms().values().map(|terms| i128::from(terms.length())).sum();
+            // A mount of the quota's own folder shows the quota as its size, and so has counted the images already.
+            if (figures.size - quota.limit).abs() <= in_bytes(1) {
+                figures.free += quota.used_by_images;
+            }
+            figures.reserve = self.reserve_of(quota.limit.min(figures.size));
+            figures.under_quota = Some(quota.limit - quota.used_by_others - booked - figures.reserve);
+        }
+        Ok(figures)
+    }
+
+    fn room_by(&self, figures: &Figures) -> Room {
+        let totals = figures.totals;
+        let unpromised = figures.free - figures.reserve - totals.thick_debt - totals.map_debt;
 
         // Thin volumes may be promised `overcommit` times what they have or could get.
         // But not while they could use up space that a thick volume needs to rewrite itself.
-        let overcommit = if totals.shared_debt > 0 { 1.0 } else { self.settings.overcommit };
+        let overcommit = if totals.shared_debt > 0 { 1.0 } else { self.overcommit() };
         let thin_debt = (scale(totals.thin_promised, 1.0 / overcommit) - totals.thin_owned).max(0);
+        // A new volume's extent map has to fit as well.
+        let ratio = i128::from(self.directory.data_for_map_byte());
+        let less_map = |bytes: i128| bytes * ratio / (ratio + 1);
         let thin = match unpromised {
             ..=0 => 0,
-            _ => scale(unpromised + totals.thin_owned, overcommit) - totals.thin_promised,
+            _ => scale(less_map(unpromised) + totals.thin_owned, overcommit) - totals.thin_promised,
         };
-        let whole = |bytes: i128| u64::try_from(bytes.clamp(0, i64::MAX.into())).unwrap_or_default() / MIB * MIB;
-        Ok(Room { thick: whole(unpromised - thin_debt), thin: whole(thin), largest: 0 })
+        let allowed = |bytes: i128| whole_mebibytes(figures.under_quota.map_or(bytes, |left| left.min(bytes)));
+        Room { thick: allowed(less_map(unpromised - thin_debt)), thin: allowed(thin), largest: 0 }
     }
 }
 
-impl Drop for Ledger {
-    fn drop(&mut self) {
-        let (own, mut books) = (self.terms(), self.disk.books.lock());
-        own.into_keys().for_each(|id| books.set(id, None));
-    }
+fn floor_of(reserve: i128) -> i128 {
+    (reserve / 2).min(HIGHEST_FLOOR.into())
+}
+
+fn bytes(figure: i128) -> u64 {
+    u64::try_from(figure.clamp(0, i64::MAX.into())).unwrap_or_default()
+}
+
+fn whole_mebibytes(figure: i128) -> u64 {
+    bytes(figure) / MIB * MIB
 }
 
 #[expect(clippy::cast_possible_truncation, reason = "a fraction of a byte does not matter")]

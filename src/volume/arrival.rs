@@ -77,12 +77,12 @@ impl Node {
         let turn = self.take_turn(id)?;
         self.incoming.lock().insert(id, Arc::clone(&incoming));
         let held = (Listed(Arc::clone(self), id), turn);
-        let permit = incoming
-            .stop
-            .run_until_cancelled(Arc::clone(&self.moves).acquire_owned())
-            .await
-            .ok_or(Error::MoveCalledOff)?;
-        self.in_pool(pool, move |_, pool| {
+        let permit = tokio::select! {
+            permit = Arc::clone(&self.moves).acquire_owned() => permit,
+            () = incoming.stop.cancelled() => return Err(Error::MoveCalledOff),
+            () = self.stopping.cancelled() => return Err(Error::Stopping),
+        };
+        self.in_pool(pool, move |node, pool| {
             let _held = (held, permit);
             let wanted = Record { passage: Some(Passage::Arriving(arrival)), ..remote.record.clone() };
             let (draft, start) = take_up(pool, wanted, arrival, remote.data)?;
@@ -94,27 +94,54 @@ impl Node {
                 incoming.received.store(incoming.data.min(before + received), Ordering::Relaxed);
                 !incoming.stop.is_cancelled()
             };
-            let received = if start < draft.record.size { remote.fill(&draft, start, goes_on)? } else { 0 };
+            let received =
+                if start < draft.record.size { remote.fill(&draft, start, &node.stopping, goes_on)? } else { 0 };
             tracing::info!(received, "received");
             Ok(draft.checkpoint(draft.record.size)?)
         })
         .await
     }
 
-    /// Makes the draft the image, once its source has handed over. Gives false if there is no such draft.
+    /// Makes the draft the image, once its source has handed over. Gives false if an earlier call did.
+    /// Either answer lets the source delete its copy.
     pub async fn activate(self: &Arc<Self>, pool: PoolId, id: ImageId, ticket: u64) -> Result<bool> {
         self.in_turn_at(pool, id, move |_, pool| {
-            let found = pool.copy_record(id)?;
-            let Some(record) = found.filter(|record| record.may_be_handed_to() && record.ticket() == Some(ticket))
-            else {
-                return Ok(false);
+            // Reading the record finishes an activation that failed half-way, or fails as that did.
+            let record = match pool.copy_record(id)? {
+                Some(record) if record.is_present() => {
+                    pool.whole_image(&record)?;
+                    return Ok(pool.forget_departure(id).map(|()| false)?);
+                }
+                Some(record) if record.arrival().is_some() && record.ticket() == Some(ticket) => record,
+                // It has moved on since, or been deleted.
+                _ => return Ok(false),
             };
+            if !record.is_filled() {
+                return Err(Error::DraftMissing(id));
+            }
             let mut draft = pool.reopen(record, 0)?.ok_or(Error::DraftMissing(id))?;
             draft.record.passage = None;
             draft.finish()?;
             Ok(pool.forget_departure(id).map(|()| true)?)
         })
         .await
+    }
+
+    /// Makes the copy that a move left here the volume, on an operator's word that the other end is lost.
+    pub async fn adopt_stranded(self: &Arc<Self>, pool: PoolId, id: ImageId) -> Result<()> {
+        let keep_source = move |_: &Self, pool: &Pool| {
+            let record = pool.copy_record(id)?.ok_or(Error::NotFound(id))?;
+            if record.arrival().is_some() {
+                return record.ticket().ok_or(Error::DraftMissing(id)).map(Some);
+            }
+            pool.whole_image(&record)?;
+            pool.reinstate(&Record { passage: None, ..record })?;
+            Ok(pool.forget_departure(id).map(|()| None)?)
+        };
+        match self.in_turn_at(pool, id, keep_source).await? {
+            Some(ticket) => self.activate(pool, id, ticket).await.map(drop),
+            None => Ok(()),
+        }
     }
 
     pub fn stop_receiving(&self, id: ImageId) {

@@ -153,16 +153,43 @@ impl Volume<'_> {
 
     /// Adopts the volume's device, or maps it if there is none, as after a reboot.
     pub(super) fn device(&mut self, read_only: bool) -> Result<LoopDevice> {
-        let (id, sector_size) = (self.record.id, self.record.layout.sector_size);
-        let discard = self.record.layout.provisioning == Provisioning::Thin || read_only;
+        let device = self.adopt_or_map(read_only)?;
+        self.node.guard_new_device(self.pool, self.record.id, &device);
+        Ok(device)
+    }
+
+    /// How the volume is presented on this node.
+    pub(super) fn mapping(&self, read_only: bool) -> Mapping {
+        Mapping {
+            sector_size: self.record.layout.sector_size,
+            read_only,
+            discard: self.record.layout.provisioning == Provisioning::Thin || read_only,
+            owner: (self.pool.is_shared() || self.record.follows).then_some(self.node.devices.owner),
+            is_handed_out: self.record.holders.iter().any(|holder| holder.raw),
+        }
+    }
+
+    /// Whether a device that an earlier call mapped can go on serving the volume.
+    fn is_usable(&self, device: &LoopDevice, read_only: bool) -> Result<bool> {
         // A node that was cut off for longer than its lease is left with a device that never works again.
-        let is_usable = |device: &LoopDevice| {
-            device.is_read_only() == read_only && (!self.pool.is_shared() || device.is_readable())
-        };
-        if let Some(device) = self.mapped_device()?.filter(is_usable) {
+        let is_fenced = || self.pool.is_shared() && !device.is_severed() && !device.is_readable();
+        if device.is_read_only() != read_only || is_fenced() {
+            return Ok(false);
+        }
+        // A lower sector size takes a new device, and so has to wait until nothing uses this one.
+        let is_current = device.sector_size() == Some(self.record.layout.sector_size);
+        Ok(is_current || !self.node.devices.mounts(self.record.id)?.is_empty())
+    }
+
+    fn adopt_or_map(&mut self, read_only: bool) -> Result<LoopDevice> {
+        let id = self.record.id;
+        let mapping = self.mapping(read_only);
+        if let Some(device) = self.mapped_device()?
+            && self.reconnect_if_room(&device).and_then(|()| self.is_usable(&device, read_only))?
+        {
             // Finish whatever a kill may have cut short.
             device.keep()?;
-            if !discard {
+            if !mapping.discard {
                 device.forbid_discard()?;
             }
             if device.size()? < self.record.size {
@@ -189,10 +216,11 @@ impl Volume<'_> {
         };
         let image = self.pool.image(&self.record, lock)?;
         if !read_only {
+            self.stop_sharing_if_alone(&image)?;
             self.pool.replenish(&self.record, &image);
         }
-        let owner = (self.pool.is_shared() || self.record.follows).then_some(self.node.devices.owner);
-        let device = self.node.devices.map(id, &image, Mapping { sector_size, read_only, discard, owner })?;
+        let sector_size = mapping.sector_size;
+        let device = self.node.devices.map(id, &image, mapping)?;
         failpoint::reached("device.mapped");
         if !device.has_direct_io() {
             if is_joint {

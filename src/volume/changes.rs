@@ -42,7 +42,7 @@ impl Node {
         RangeQuery { target, base, start, batch }: RangeQuery,
         emit: impl Fn(u64, Vec<Range<u64>>) -> bool + Send + 'static,
     ) -> Result<()> {
-        self.read_at_length(target, move |_, pool| {
+        self.read_at_length(target, move |node, pool| {
             let open = |id| pool.open_to_read(id)?.ok_or(Error::NotFound(id));
             let (target, base) = (open(target)?, base.map(open).transpose()?);
             let (record, image) = &target;
@@ -61,6 +61,7 @@ impl Node {
             let mut ranges =
                 ranges.map(|range| range.map(|range| range.start - skipped..range.end - skipped)).peekable();
             loop {
+                node.check_not_stopping()?;
                 let found = ranges.by_ref().take(most).collect::<Result<_, _>>().doing("map the snapshot")?;
                 if !emit(size, found) || ranges.peek().is_none() {
                     return Ok(());

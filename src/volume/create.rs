@@ -27,21 +27,22 @@ impl Node {
             if spec.needs_shared_pool && !pool.is_shared() {
                 return Err(Error::NotShared);
             }
-            let record = match (node.existing(pool, id, &spec)?, origin, spec.source) {
-                (Some(record), ..) => record,
-                (None, Some(origin), _) => node.restore(pool, id, &spec, origin)?,
+            if let Some(record) = node.existing(pool, id, &spec)? {
+                return Ok(record.into());
+            }
+            let mut draft = match (origin, spec.source) {
+                (Some(origin), _) => node.restore(pool, id, &spec, origin)?,
                 // The controller saw the volume, and it has been deleted since.
-                (None, None, Some(_)) => return Err(Error::Busy(id.to_string())),
-                (None, None, None) => {
+                (None, Some(_)) => return Err(Error::Busy(id.to_string())),
+                (None, None) => {
                     let taken_at = is_trial(&spec.name).then(std::time::SystemTime::now);
                     let record = Record { transient: taken_at.is_some(), taken_at, ..spec.record(id)? };
                     record.layout.filesystem.map_or(Ok(()), mkfs::check_installed)?;
-                    pool.draft(record, 0)?.finish()?
+                    pool.draft(record, 0)?
                 }
             };
-            let mut volume = Volume { node, pool, record };
-            volume.try_mkfs_options()?;
-            Ok(volume.record.into())
+            node.try_options(&mut draft, spec.mount_options()?)?;
+            Ok(draft.finish()?.into())
         })
         .await
     }

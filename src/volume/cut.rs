@@ -74,9 +74,13 @@ impl<'a> Cut<'a> {
         let data = data_size(&image, source.record.size).doing("measure the image")?;
         let draft = match copy.shares {
             true => {
-                source.update(|record| record.shares = true)?;
+                let family = pool.family_for_copy_of(&source.record);
+                copy.family = family;
                 let debt = pool.cost_of_sharing(&source.record, &image)?;
-                pool.draft(copy.clone(), copy.promised_outright() + debt)?
+                let draft = pool.draft(copy.clone(), copy.promised_outright() + debt)?;
+                pool.limit_copy_on_write(&image)?;
+                source.update(|record| (record.shares, record.family) = (true, family))?;
+                draft
             }
             false => pool.draft(copy, data)?,
         };
@@ -151,9 +155,16 @@ impl<'a> Cut<'a> {
         self.draft.promise(self.data)?;
         self.draft.image.set_len(size).doing("lengthen the copy")?;
         let watch = self.watch.as_ref();
-        let proceed =
-            |_| deadline.is_none_or(|deadline| Instant::now() < deadline) && watch.is_none_or(WriteWatch::is_untouched);
+        let node = self.source.node;
+        let proceed = |_| {
+            deadline.is_none_or(|deadline| Instant::now() < deadline)
+                && watch.is_none_or(WriteWatch::is_untouched)
+                && !node.stopping.is_cancelled()
+        };
         let is_whole = copy_data(&self.image, &self.draft.image, size, proceed).doing("copy the image")?;
+        if !is_whole {
+            node.check_not_stopping()?;
+        }
         self.check_unwritten().map(|()| is_whole)
     }
 

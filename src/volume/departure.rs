@@ -7,7 +7,7 @@ use super::cut::Cut;
 use super::{Error, Node, Offer, Reading, Result, Volume};
 use crate::block::copy::data_size;
 use crate::os::Context;
-use crate::pool::{ImageId, Lock, Passage, Pool, PoolId, Record};
+use crate::pool::{ImageId, Lock, Passage, Pool, PoolId, Record, random_stamp};
 
 /// A copy that was sent ahead is given up long before, unless the controller never gets to say so.
 pub(super) const BASE_KEPT_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -20,11 +20,6 @@ pub struct Groundwork {
     pub ticket: Option<u64>,
 }
 
-/// JSON readers keep 53 bits.
-fn random() -> u64 {
-    uuid::Uuid::new_v4().as_u64_pair().1 >> 11
-}
-
 pub(super) fn stamp_of_base(pool: &Pool, id: ImageId) -> Result<Option<u64>> {
     let passage = pool.record(pool.base_of(id))?.and_then(|base| base.passage);
     Ok(if let Some(Passage::Base { stamp }) = passage { Some(stamp) } else { None })
@@ -33,7 +28,15 @@ pub(super) fn stamp_of_base(pool: &Pool, id: ImageId) -> Result<Option<u64>> {
 impl Record {
     /// As it is to be in the pool that it moves to.
     pub fn for_target(&self) -> Self {
-        Self { holders: Vec::new(), passage: None, shares: false, frozen: false, overrun: None, ..self.clone() }
+        Self {
+            holders: Vec::new(),
+            passage: None,
+            shares: false,
+            family: None,
+            frozen: false,
+            overrun: None,
+            ..self.clone()
+        }
     }
 }
 
@@ -47,7 +50,7 @@ impl Node {
             // The lock proves that no device is left, and the sync that its extents tell the truth.
             let image = volume.pool.image(&volume.record, Lock::Shared)?;
             image.sync_data().doing("sync the image")?;
-            let ticket = volume.record.ticket().unwrap_or_else(random);
+            let ticket = volume.record.ticket().unwrap_or_else(random_stamp);
             volume.update(|record| record.passage = Some(Passage::Leaving { ticket }))?;
 
             let stamp = stamp_of_base(volume.pool, id)?;
@@ -70,7 +73,7 @@ impl Node {
             let stamp = match stamp_of_base(pool, id)? {
                 Some(kept) if Some(kept) == stamp => kept,
                 _ => {
-                    let stamp = random();
+                    let stamp = random_stamp();
                     pool.delete(base)?;
                     let copy = Record {
                         transient: true,

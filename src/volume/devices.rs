@@ -131,6 +131,10 @@ impl Devices {
         self.hints.lock().keys().copied().collect()
     }
 
+    pub fn any_volume(&self, is_meant: impl Fn(ImageId) -> bool) -> bool {
+        self.hints.lock().keys().copied().any(is_meant)
+    }
+
     pub fn is_mapped(&self, id: ImageId) -> bool {
         self.in_role(Role::Image(id)).next().is_some()
     }

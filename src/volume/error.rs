@@ -137,8 +137,8 @@ pub enum Error {
     #[error("the ext4 has found damage, and may refuse writes; stop its pod and run `bowline repair`")]
     FoundDamage,
     #[error(
-        "the pool cannot do direct I/O at a sector size of {0}, so pages are cached twice; use sectorSize 4096, on a \
-         filesystem that has direct I/O"
+        "the pool cannot do direct I/O at a sector size of {0}, so pages are cached twice; delete the volume's \
+         snapshots and restart its pod, or use sectorSize 4096, on a filesystem that has direct I/O"
     )]
     Buffered(u32),
     #[error("a repair is under way or was cut off; run `bowline repair {0}` to its end")]
@@ -160,6 +160,17 @@ pub enum Error {
     NotStray(String),
     #[error("cannot import {path:?}: {problem}")]
     CannotImport { path: PathBuf, problem: String },
+    #[error("the node plugin is stopping; try again when it is back")]
+    Stopping,
+    #[error(
+        "with data=journal the kernel's own thread writes the data, which no write limit can hold; leave out the \
+         mount option or the limit"
+    )]
+    JournalEscapesLimits,
+    #[error("the record of {id} cannot be mended: {problem}")]
+    CannotMend { id: ImageId, problem: String },
+    #[error("another node has the volume mapped, and only that one can mend its record")]
+    MappedElsewhere,
     #[error("the two snapshots are not of the same volume")]
     UnrelatedSnapshots,
     #[error("starting_offset {offset} is past the snapshot's end, {size}")]

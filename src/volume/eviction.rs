@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::devices::shows;
 use super::slot::Slot;
 use super::{Error, Manner, Node, Result};
 use crate::block::mount::{Source, unmount_lazily};
@@ -26,6 +27,13 @@ impl Node {
         }
     }
 
+    /// The volume's filesystem, if it is mounted here and can be reached.
+    pub(super) fn mounted_filesystem(&self, id: ImageId) -> Option<Mount> {
+        let (path, _) = self.devices.mounts(id).ok()?.into_iter().next()?;
+        let (mount, source) = Mount::at(&path).ok()??;
+        (matches!(source, Source::Filesystem(_)) && shows(source, id)).then_some(mount)
+    }
+
     /// Stops all I/O to the volume here, unmounts it and releases its device. Only that last step waits for pods.
     pub(super) fn evict(&self, pool: &Pool, id: ImageId) -> Result<()> {
         let image = pool.image_metadata(id)?;
@@ -33,8 +41,7 @@ impl Node {
         if devices.is_empty() {
             return Ok(());
         }
-        let mount = mounts.first().map(|(path, _)| Mount::at(path)).transpose()?.flatten();
-        let filesystem = mount.filter(|(_, source)| matches!(source, Source::Filesystem(_))).map(|(mount, _)| mount);
+        let filesystem = self.mounted_filesystem(id);
         filesystem.iter().for_each(Mount::shut_down);
         // Older kernels will not shrink a device that has pages cached. It is read-only then, and its lock still holds.
         for error in devices.into_iter().filter_map(|number| number.sever().err()) {

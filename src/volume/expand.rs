@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::devices::shows;
+use super::request::Unit;
 use super::{Error, Node, Result, SizeRange, Volume};
 use crate::block::mount::Source;
 use crate::block::{self, LoopDevice, Mount, luks};
@@ -14,14 +15,14 @@ impl Node {
     /// Grows the image, and its device if it has one. Gives the new size, which is never smaller.
     pub async fn expand(self: &Arc<Self>, id: ImageId, range: SizeRange) -> Result<u64> {
         self.change(id, move |volume| {
-            let size = range.fit(volume.record.capacity(), "volumes do not shrink")?;
+            let size = range.fit(Unit::of(&volume.record.layout), volume.record.capacity(), "volumes do not shrink")?;
             if size > volume.record.capacity() {
                 if volume.record.read_only {
                     return Err(Error::Sealed);
                 }
                 volume.stay()?;
                 let image_size = size + volume.record.data_start();
-                volume.pool.grow(&mut volume.record, image_size)?;
+                volume.pool.grow(&mut volume.record, image_size, range.required)?;
             }
             volume.resized_device()?;
             Ok(size)
@@ -45,11 +46,12 @@ impl Volume<'_> {
         if mounted.is_none() && !(is_raw && path.is_absolute() && !self.node.devices.mounts(id)?.is_empty()) {
             return Err(not_there());
         }
-        if range.fit(size, "volumes do not shrink")? > size {
+        if range.fit(Unit::of(&self.record.layout), size, "volumes do not shrink")? > size {
             return Err(Error::NotExpanded { size, wanted: range.required });
         }
 
         let device = self.resized_device()?.ok_or_else(not_there)?;
+        self.check_not_stopped(&device)?;
         let disk = self.disk(&device)?;
         // What a raw volume holds is its user's business.
         if let (Some((mount, source)), Content::Filesystem(filesystem)) = (mounted, self.record.content)

@@ -15,7 +15,7 @@ impl Volume<'_> {
             if device.is_mounted()? {
                 return Err(Error::NotBlank(self.record.id));
             }
-            self.format(filesystem, Some(device))?;
+            self.format(filesystem, device)?;
             device.drop_cache()?;
             // Nobody can reach the mount before this returns, so it need not wait for the record.
             let record = || self.update(|record| record.content = Content::Filesystem(filesystem));
@@ -32,7 +32,9 @@ impl Volume<'_> {
             return Ok(mount);
         }
         match block::grow_online(filesystem, &mount, device) {
-            Err(block::Error::OnlineGrowthRefused(_)) => drop(mount),
+            Err(block::Error::OnlineGrowthRefused { .. }) if filesystem == Filesystem::Ext4 => drop(mount),
+            // Mounting resumes a balance. Kubelet asks for the growth again once the pod has its volume.
+            Err(block::Error::OnlineGrowthRefused { .. } | block::Error::BtrfsBusy) => return Ok(mount),
             grown => return Ok(grown.map(|()| mount)?),
         }
         self.grow_ext4_offline(device)?;
@@ -60,6 +62,7 @@ impl Volume<'_> {
         }
         {
             let writable = self.device(false)?;
+            self.check_not_stopped(&writable)?;
             let disk = self.unlock(&writable, secrets)?;
             filesystem.map(|filesystem| self.mount(filesystem, &disk, &read_only)).transpose()?;
         }
@@ -72,10 +75,12 @@ impl Volume<'_> {
     }
 
     /// Leaves a durable filesystem, and a record that still says that mkfs may be repeated.
-    fn format(&mut self, filesystem: Filesystem, device: Option<&Disk>) -> Result<()> {
+    fn format(&mut self, filesystem: Filesystem, device: &Disk) -> Result<()> {
         let (data, layout) = (self.record.data_start()..self.record.size, self.record.layout.clone());
         // On a shared image mkfs would go on writing after this node had been fenced, through its own descriptor.
-        let needs_device = self.pool.is_shared() || self.record.header.is_some();
+        // And on a file, mkfs.xfs refuses a sector that is smaller than the pool's.
+        let has_small_sectors = filesystem == Filesystem::Xfs && layout.sector_size < 4096;
+        let needs_device = self.pool.is_shared() || self.record.header.is_some() || has_small_sectors;
         let mkfs_options = MkfsOptions::parse(filesystem, &layout.mkfs_options)?;
         let image = self.pool.image(&self.record, Lock::None)?;
         let is_zeroed = self.record.content == Content::Blank && self.record.header.is_none();
@@ -90,37 +95,10 @@ impl Volume<'_> {
             }
             _ => return Err(Error::NotBlank(self.record.id)),
         }
-        let format = |target: Target| mkfs::format(filesystem, target, layout.sector_size, &mkfs_options);
-        let through = |device: &Disk| format(Target::Device { device, is_zeroed });
-        match device {
-            _ if !needs_device => format(Target::Image(&image)),
-            Some(device) => through(device),
-            None => {
-                self.node.devices.supply.map_briefly(&image, layout.sector_size, |device| through(&device.plain()?))
-            }
-        }?;
+        let target = if needs_device { Target::Device { device, is_zeroed } } else { Target::Image(&image) };
+        mkfs::format(filesystem, target, layout.sector_size, &mkfs_options)?;
         failpoint::reached("mkfs.finished");
         Ok(image.flush()?)
-    }
-
-    /// Only mkfs can judge the user's options. A claim that bound with bad ones could never be used,
-    /// so a volume that has any is formatted when it is made, unless that takes a passphrase.
-    pub(super) fn try_mkfs_options(&mut self) -> Result<()> {
-        let layout = self.record.layout.clone();
-        let is_due = !layout.mkfs_options.is_empty() && self.is_unformatted() && self.record.holders.is_empty();
-        let Some(filesystem) = layout.filesystem.filter(|_| is_due && self.record.header.is_none()) else {
-            return Ok(());
-        };
-        match self.format(filesystem, None) {
-            Err(Error::Block(block::Error::ToolFailed { output, status, .. })) if status.code().is_some() => {
-                self.pool.delete(self.record.id)?;
-                let problem = format!("is refused by mkfs.{filesystem}: {output}");
-                Err(block::Error::BadMkfsOption { option: layout.mkfs_options, problem }.into())
-            }
-            formatted => {
-                formatted.and_then(|()| self.update(|record| record.content = Content::Filesystem(filesystem)))
-            }
-        }
     }
 
     /// Gives whether e2fsck ran.
@@ -130,7 +108,7 @@ impl Volume<'_> {
             self.check_disk()?;
             ext4::recover_from_growth(device)?;
             self.update(|record| record.resizing = false)?;
-        } else if !read_only && Superblock::read(device)?.is_some_and(|superblock| superblock.has_errors()) {
+        } else if !read_only && Superblock::read(device.file())?.is_some_and(|superblock| superblock.has_errors()) {
             ext4::check(device)?;
         } else {
             return Ok(false);
@@ -139,7 +117,8 @@ impl Volume<'_> {
     }
 
     fn grow_ext4_offline(&mut self, device: &Disk) -> Result<()> {
-        if device.is_mounted()? || !Superblock::read(device)?.is_some_and(|ext4| ext4.is_safe_to_grow_offline()) {
+        if device.is_mounted()? || !Superblock::read(device.file())?.is_some_and(|ext4| ext4.is_safe_to_grow_offline())
+        {
             tracing::warn!("the ext4 keeps its size: it is mounted elsewhere, or its layout is unsafe to grow offline");
             return Ok(());
         }

@@ -50,6 +50,7 @@ impl From<Error> for Ailment {
             Error::Pool(pool::Error::ImageMissing(_)) => (Severity::DataLoss, "ImageMissing"),
             Error::Pool(pool::Error::ImageShort { .. }) => (Severity::DataLoss, "ImageShort"),
             Error::Pool(pool::Error::Overdrawn { .. }) => (Severity::Degraded, "PoolShortOfSpace"),
+            Error::Pool(pool::Error::NearlyFull { .. }) => (Severity::Inaccessible, "StoppedForSpace"),
             Error::ShutDown => (Severity::Inaccessible, SHUT_DOWN),
             Error::TurnedReadOnly => (Severity::Inaccessible, READ_ONLY),
             Error::FoundDamage => (Severity::Degraded, "FilesystemErrors"),
@@ -68,6 +69,7 @@ impl Node {
             let record = pool.record(id)?.ok_or(Error::NotFound(id))?;
             pool.whole_image(&record)?;
             let volume = Volume { node, pool: &pool, record };
+            volume.mapped_device()?.map_or(Ok(()), |device| volume.check_not_stopped(&device))?;
             volume.check_disk().and_then(|()| volume.examine())
         };
         match async { self.look_at(&self.home_slot(id).await?, check).await }.await {
@@ -92,6 +94,7 @@ impl Volume<'_> {
     pub(super) fn examine(&self) -> Result<()> {
         self.check_not_half_repaired()?;
         let Some(device) = self.mapped_device()? else { return Ok(()) };
+        self.check_not_stopped(&device)?;
         let is_ext4 = self.record.content == Content::Filesystem(Filesystem::Ext4);
         for (path, source) in self.node.devices.mounts(self.record.id)?.into_iter().take(1) {
             match Mount::at(&path)?.filter(|_| matches!(source, Source::Filesystem(_))) {
@@ -100,13 +103,16 @@ impl Volume<'_> {
                 }
                 Some((mount, _)) if mount.has_shut_down() => return Err(Error::ShutDown),
                 // Newer kernels refuse writes to such an ext4 without calling it read-only.
-                Some(_) if is_ext4 && Superblock::read(&self.disk(&device)?)?.is_some_and(|ext4| ext4.has_errors()) => {
+                Some(_)
+                    if is_ext4
+                        && Superblock::read(self.disk(&device)?.file())?.is_some_and(|ext4| ext4.has_errors()) =>
+                {
                     return Err(Error::FoundDamage);
                 }
                 _ => {}
             }
         }
-        if device.has_direct_io() { Ok(()) } else { Err(Error::Buffered(self.record.layout.sector_size)) }
+        if device.has_direct_io() { Ok(()) } else { Err(Error::Buffered(device.sector_size().unwrap_or_default())) }
     }
 
     /// Fails if a write to the volume could fail. One that has all its blocks does not care how full its pool is.

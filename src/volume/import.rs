@@ -1,17 +1,19 @@
 //! Makes a volume of a directory or a raw image. It is a draft until it is whole, and its source is only read.
 
 use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
+use std::io::Read;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
+use super::limits::check_enforceable;
+use super::options::blame_mkfs_options;
 use super::{Access, Error, Node, Parameters, Result, SizeRange, VolumeSpec};
 use crate::block::copy::{Buffer, CHUNK, copy_data, data_size, go_direct};
 use crate::block::extents::is_zero;
 use crate::block::mkfs::{self, Target};
-use crate::block::{Filesystem, MkfsOptions, Mount, MountOptions, btrfs, ext4, luks, probe, tree};
+use crate::block::{self, Filesystem, MkfsOptions, Mount, MountOptions, btrfs, container, ext4, luks, probe, tree};
 use crate::failpoint;
 use crate::os::{Context, together};
 use crate::pool::{Content, Draft, Header, ImageId, Key, Kind, Pool, Record};
@@ -31,6 +33,8 @@ pub struct Import {
     pub size: Option<u64>,
     pub access: Access,
     pub parameters: Parameters,
+    /// Take the bytes for a disk even if they look like an archive or a virtual machine's image.
+    pub is_verbatim: bool,
 }
 
 /// Is told the bytes that are copied and those that are to be. Gives whether to go on.
@@ -55,7 +59,9 @@ impl Node {
             let (pool, name) = (pool?, format!("imported-{}", uuid::Uuid::new_v4()));
             let id = ImageId { kind: Kind::Volume, pool: pool.id(), key: Key::of(&name) };
             let _turns = (node.take_turn(id)?, pool.take_turn(id)?);
-            Job { node, pool: &pool, id, name, import, observer: &observer }.run()
+            let observer = |done, total| observer(done, total) && !node.stopping.is_cancelled();
+            let outcome = Job { node, pool: &pool, id, name, import, observer: &observer }.run();
+            outcome.map_err(|error| node.check_not_stopping().err().unwrap_or(error))
         })
         .await
     }
@@ -84,9 +90,13 @@ impl<'a> Job<'a> {
     fn draft(&self, size: u64, access: Access, data: u64) -> Result<Draft<'a>> {
         // An image that is encrypted has its header among its bytes.
         let follows = self.import.parameters.follows && !self.pool.is_shared();
-        let parameters = Parameters { follows, is_encrypted: false, ..self.import.parameters.clone() };
+        // Programs that worked on the source may need direct I/O in 512-byte sectors.
+        let sector_size = self.import.parameters.sector_size.or(Some(512));
+        let parameters = Parameters { follows, is_encrypted: false, sector_size, ..self.import.parameters.clone() };
+        // Only a raw disk has to keep its exact length.
+        let size = if self.import.access == Access::Raw { size } else { size.next_multiple_of(MIB) };
         let spec = VolumeSpec::blank(self.name.clone(), SizeRange { required: size, limit: 0 }, access, parameters);
-        let draft = self.pool.draft(spec.record(self.id)?, data)?;
+        let draft = self.pool.draft(Record { requested: None, ..spec.record(self.id)? }, data)?;
         Ok(draft.extend().map(|()| draft)?)
     }
 
@@ -106,16 +116,16 @@ impl<'a> Job<'a> {
             return Err(self.refusal(format!("it holds {}, more than --size", Bytes(census.bytes))));
         }
         let options = MkfsOptions::parse(filesystem, &layout.mkfs_options)?;
-        self.node.devices.supply.map_briefly(&draft.image, layout.sector_size, |device| {
-            let device = &device.plain()?;
+        let copied = self.node.with_draft_device(&draft, |device| {
             mkfs::format(filesystem, Target::Device { device, is_zeroed: true }, layout.sector_size, &options)?;
             let mount = Mount::new(filesystem, device, &MountOptions::default())?;
             ext4::remove_lost_and_found(&mount, true)?;
             let (is_copying, ticks) = mpsc::channel::<()>();
             let copy = || (tree::copy(source, &mount), drop(is_copying)).0;
             together(copy, || self.watch(&mount, census.bytes, &ticks)).0?;
-            Ok::<_, Error>(rustix::fs::syncfs(mount.root()?).doing("write the copy out")?)
-        })?;
+            Ok(rustix::fs::syncfs(mount.root()?).doing("write the copy out")?)
+        });
+        copied.map_err(|error| blame_mkfs_options(error, filesystem, &layout.mkfs_options))?;
         draft.record.content = Content::Filesystem(filesystem);
         if count()? == census { Ok(draft) } else { Err(self.refusal(HAS_CHANGED)) }
     }
@@ -132,23 +142,29 @@ impl<'a> Job<'a> {
         mount.shut_down();
     }
 
-    fn copy_image(&self, mut source: &File) -> Result<Draft<'a>> {
+    fn check_is_disk(&self, start: &[u8], footer: &[u8]) -> Result<()> {
+        match container::describe(start, footer).filter(|_| !self.import.is_verbatim) {
+            Some(problem) => Err(self.refusal(format!("{problem}, or add --verbatim if a disk is to hold just that"))),
+            None => Ok(()),
+        }
+    }
+
+    fn copy_image(&self, source: &File) -> Result<Draft<'a>> {
         let state = || source.metadata().map(|found| (found.len(), found.ctime(), found.ctime_nsec()));
         let before @ (length, ..) = state().doing("inspect the source")?;
         if length == 0 || self.import.size.is_some_and(|size| size < length) {
             return Err(self.refusal(format!("it is {length} bytes long, which is nothing or more than --size")));
         }
+        let sample = length.min(container::FOOTER_SIZE as u64);
+        let [start, footer] = [0, length - sample].map(|offset| {
+            let mut bytes = [0; container::FOOTER_SIZE];
+            source.read_at(&mut bytes, offset).map(|_| bytes).doing("read the source")
+        });
+        self.check_is_disk(&start?, &footer?)?;
         let data = data_size(source, length).doing("measure the source")?;
         let draft = self.draft(self.import.size.unwrap_or(length), Access::Raw, data)?;
-        // Direct I/O cannot copy less than a block.
-        let (aligned, mut tail) = (length / 4096 * 4096, Vec::new());
-        source
-            .seek(SeekFrom::Start(aligned))
-            .and_then(|_| source.take(4096).read_to_end(&mut tail))
-            .doing("read the source")?;
-        draft.image.write_all_at(&tail, aligned).doing("write the image")?;
         let is_whole =
-            copy_data(source, &draft.image, aligned, |done| (self.observer)(done, data)).doing("copy the source")?;
+            copy_data(source, &draft.image, length, |done| (self.observer)(done, data)).doing("copy the source")?;
         match (is_whole, state().doing("inspect the source")? == before) {
             (true, true) => Ok(draft),
             (true, false) => Err(self.refusal(HAS_CHANGED)),
@@ -165,9 +181,12 @@ impl<'a> Job<'a> {
         go_direct(&draft.image);
         for start in (0..length).step_by(usize::try_from(CHUNK).expect("a chunk fits in memory")) {
             let part = usize::try_from(CHUNK.min(length - start)).expect("a chunk fits in memory");
-            let (read, padding) = buffer.resize(part.next_multiple_of(4096)).split_at_mut(part);
-            padding.fill(0);
-            match source.read_exact(read) {
+            let read = source.read_exact(buffer.resize(part));
+            // A container's length is seldom the one that was given, and that it is one says more.
+            let is_last = start + CHUNK >= length;
+            let footer = if is_last { &buffer[part.saturating_sub(container::FOOTER_SIZE)..] } else { &[] };
+            self.check_is_disk(if start == 0 { &buffer } else { &[] }, footer)?;
+            match read {
                 Err(error) if error.kind() == std::io::ErrorKind::UnexpectedEof => return Err(misfit("shorter")),
                 read => read.doing("read the source")?,
             }
@@ -175,7 +194,7 @@ impl<'a> Job<'a> {
                 if data % PROMISE_STEP == 0 {
                     draft.promise(draft.record.size.min(data + PROMISE_STEP))?;
                 }
-                draft.image.write_all_at(&buffer, start).doing("write the image")?;
+                buffer.write(&draft.image, start).doing("write the image")?;
                 data += CHUNK;
             }
             if !(self.observer)(start, length) {
@@ -187,7 +206,10 @@ impl<'a> Job<'a> {
 
     /// Without the passphrase, the operator's word on what it holds has to do.
     fn take_as_encrypted(&self, mut draft: Draft<'a>) -> Result<Draft<'a>> {
-        let sector_size = luks::sector_size_of(&draft.image)?.filter(|_| draft.record.size > luks::HEADER_SIZE);
+        let sector_size = luks::sector_size_of(&draft.image)?;
+        let size = draft.record.size;
+        let sector_size =
+            sector_size.filter(|sector| size > luks::HEADER_SIZE && size.is_multiple_of((*sector).into()));
         let record = &mut draft.record;
         record.layout.sector_size = sector_size.ok_or_else(|| self.refusal(CANNOT_ENCRYPT))?;
         (record.header, record.content) = match self.import.access {
@@ -201,7 +223,7 @@ impl<'a> Job<'a> {
         Ok(draft)
     }
 
-    /// Records what a copied image holds, and makes sure that a pod could mount it.
+    /// Records what a copied image holds, makes sure that a pod could mount it, and grows it to the volume's size.
     fn identify(&self, mut draft: Draft<'a>) -> Result<Draft<'a>> {
         if self.import.parameters.is_encrypted {
             return self.take_as_encrypted(draft);
@@ -216,19 +238,18 @@ impl<'a> Job<'a> {
         let filesystem =
             kind.parse().ok().filter(|found| named.is_none_or(|named| named == *found)).ok_or_else(|| {
                 let wanted = named.map_or("xfs, ext4 or btrfs", Filesystem::name);
-                self.refusal(format!(
-                    "it holds {kind}, not {wanted}; for a raw block volume add --block, and convert a qcow2 first"
-                ))
+                self.refusal(format!("it holds {kind}, not {wanted}; for a raw block volume add --block"))
             })?;
         let sector_size = self.import.parameters.sector_size.unwrap_or(if largest_sector >= 4096 { 4096 } else { 512 });
-        draft.image.flush()?;
-        self.node.devices.supply.map_briefly(&draft.image, sector_size, |device| {
-            let disk = device.plain()?;
-            (filesystem == Filesystem::Btrfs).then(|| btrfs::replay_and_renew_id(&disk)).transpose()?;
-            Mount::new(filesystem, &disk, &MountOptions::default()).map(drop)
-        })?;
         draft.record.content = Content::Filesystem(filesystem);
-        (draft.record.layout.filesystem, draft.record.layout.sector_size) = (Some(filesystem), sector_size);
-        Ok(draft)
+        draft.record.layout.filesystem = Some(filesystem);
+        draft.record.layout.sector_size = sector_size;
+        draft.record.journals_data = self.node.with_draft_device(&draft, |disk| {
+            (filesystem == Filesystem::Btrfs).then(|| btrfs::replay_and_renew_id(disk)).transpose()?;
+            block::grow_copy(filesystem, disk)?;
+            let _mount = Mount::new(filesystem, disk, &MountOptions::default())?;
+            Ok(filesystem == Filesystem::Ext4 && ext4::journals_data(disk)?)
+        })?;
+        check_enforceable(&draft.record, draft.record.limits).map(|()| draft)
     }
 }

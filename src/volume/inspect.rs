@@ -7,6 +7,7 @@ use std::time::SystemTime;
 use futures::future::join_all;
 
 use super::devices::shows;
+use super::request::check_sector_size;
 use super::{Access, Error, Node, Parameters, Result};
 use crate::block::Mount;
 use crate::block::mount::Source;
@@ -18,6 +19,8 @@ pub struct Summary {
     pub id: ImageId,
     /// Zero if the record cannot be read.
     pub size: u64,
+    /// What a claim for a copy of it has to ask for.
+    pub restore_size: u64,
     pub holders: Vec<String>,
     /// The nodes that it was detached from, and that are not yet known to have stopped.
     pub departed: Vec<String>,
@@ -29,7 +32,9 @@ pub struct Summary {
 
 impl From<Record> for Summary {
     fn from(record: Record) -> Self {
-        let (size, Record { id, holders, source, taken_at, group, follows, .. }) = (record.capacity(), record);
+        let size = record.capacity();
+        let restore_size = record.restore_size();
+        let Record { id, holders, source, taken_at, group, follows, .. } = record;
         let nodes = |has_left| {
             holders
                 .iter()
@@ -37,7 +42,7 @@ impl From<Record> for Summary {
                 .map(|holder| holder.node.clone())
                 .collect()
         };
-        Self { id, size, holders: nodes(false), departed: nodes(true), source, taken_at, group, follows }
+        Self { id, size, restore_size, holders: nodes(false), departed: nodes(true), source, taken_at, group, follows }
     }
 }
 
@@ -138,6 +143,7 @@ impl Node {
                 Some(Summary {
                     id,
                     size: 0,
+                    restore_size: 0,
                     holders,
                     departed: Vec::new(),
                     source: None,
@@ -163,10 +169,8 @@ impl Node {
                 let elsewhere = (parameters.pool != in_pool).then(|| format!("the pool {in_pool:?}"));
                 elsewhere.or_else(|| parameters.difference_from(&record, pool.is_shared()))
             });
-            let other_sectors = sector_size.is_some_and(|size| size != record.layout.sector_size);
-            let difference =
-                difference.or(other_sectors.then(|| format!("a sector size of {}", record.layout.sector_size)));
             let refusal = accesses.iter().find_map(|access| access.resolve(&record).err());
+            let refusal = refusal.or(sector_size.and_then(|size| check_sector_size(&record, size).err()));
             let refusal = refusal.or((shared_pool && !pool.is_shared()).then_some(Error::NotShared));
             Ok(refusal.map(|error| error.to_string()).or(difference.map(|found| format!("the volume has {found}"))))
         })

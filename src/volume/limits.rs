@@ -1,27 +1,20 @@
 //! A volume's I/O limits. They are in force exactly while it is staged, so mkfs and repair run free.
 
-use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
+use std::collections::BTreeMap;
 
-use super::parameters::by_known_key;
-use super::{Error, Node, Result, Volume};
+use super::{Error, Result, Volume};
 use crate::block::Limits;
-use crate::failpoint;
-use crate::pool::ImageId;
+use crate::pool::Record;
 use crate::quantity::Bytes;
 
 pub(super) const KEYS: [&str; 4] = ["readIops", "writeIops", "readBytesPerSecond", "writeBytesPerSecond"];
 
 /// One for each of [`KEYS`]. What is not given stays as it is.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct LimitChanges([Option<u64>; 4]);
+pub(super) struct LimitChanges([Option<u64>; 4]);
 
 impl LimitChanges {
-    pub fn parse(given: &HashMap<String, String>) -> Result<Self> {
-        Self::among(&by_known_key(given, &KEYS)?)
-    }
-
-    pub(super) fn among(values: &BTreeMap<&str, &str>) -> Result<Self> {
+    pub fn among(values: &BTreeMap<&str, &str>) -> Result<Self> {
         let [one, two, three, four] = KEYS.map(|key| values.get(key).map(|text| limit(key, text)).transpose());
         Ok(Self([one?, two?, three?, four?]))
     }
@@ -36,15 +29,15 @@ impl LimitChanges {
         }
     }
 
-    /// `parameters`, with these in the place of any that they have.
-    pub fn merged_into(self, parameters: &HashMap<String, String>) -> HashMap<String, String> {
-        let mut merged = parameters.clone();
-        for (key, limit) in KEYS.into_iter().zip(self.0).filter_map(|(key, limit)| Some((key, limit?))) {
-            merged.retain(|given, _| !given.trim().eq_ignore_ascii_case(key));
-            merged.insert(key.into(), limit.to_string());
-        }
-        merged
+    /// Those that are given, each with its key.
+    pub fn given(self) -> impl Iterator<Item = (&'static str, u64)> {
+        KEYS.into_iter().zip(self.0).filter_map(|(key, limit)| Some((key, limit?)))
     }
+}
+
+/// Fails if the volume's writes would get past these limits.
+pub(super) fn check_enforceable(record: &Record, limits: Limits) -> Result<()> {
+    if record.journals_data && limits.restrict_writes() { Err(Error::JournalEscapesLimits) } else { Ok(()) }
 }
 
 fn limit(key: &'static str, text: &str) -> Result<u64> {
@@ -59,25 +52,6 @@ fn limit(key: &'static str, text: &str) -> Result<u64> {
         Err(error) => error.to_string(),
     };
     Err(Error::BadParameter { key, problem })
-}
-
-impl Node {
-    /// Changes the record and, if the volume is staged here, its device.
-    pub async fn modify(self: &Arc<Self>, id: ImageId, changes: LimitChanges) -> Result<()> {
-        self.change(id, move |volume| {
-            let limits = changes.applied_to(volume.record.limits);
-            if !volume.node.devices.mounts(id)?.is_empty() {
-                volume.node.devices.pods.check(limits)?;
-            }
-            if limits != volume.record.limits {
-                // What a move has sent so far has the old record.
-                volume.update(|record| (record.limits, record.passage) = (limits, None))?;
-            }
-            failpoint::reached("limits.recorded");
-            volume.restore_limits()
-        })
-        .await
-    }
 }
 
 impl Volume<'_> {

@@ -19,12 +19,17 @@ mod health;
 mod import;
 mod inspect;
 mod limits;
+mod mend;
+mod modify;
 mod node;
+mod options;
+mod outgrown;
 mod parameters;
 mod publish;
 mod repair;
 mod request;
 mod restore;
+mod shortage;
 mod slot;
 mod snapshot;
 mod stage;
@@ -34,6 +39,7 @@ mod sweep;
 mod transfer;
 mod trash;
 mod trial;
+mod unsharing;
 
 pub use arrival::Copy;
 pub use attach::Attachment;
@@ -46,7 +52,8 @@ pub use error::{Error, Result};
 pub use health::{Ailment, Severity};
 pub use import::Import;
 pub use inspect::{Needs, PoolReport, Summary, Usage};
-pub use limits::LimitChanges;
+pub use mend::{Description, OtherCopy};
+pub use modify::Modification;
 pub use node::{Node, Settings};
 pub use parameters::Parameters;
 pub use repair::{KEPT_BEFORE_REPAIR, Repair};
@@ -74,11 +81,7 @@ impl Volume<'_> {
         change(&mut changed);
         if changed != self.record {
             self.pool.commit(&changed)?;
-            let is_first_use = (changed.content, changed.header) != (self.record.content, self.record.header);
             self.record = changed;
-            if is_first_use {
-                self.pool.copy_to_spare(&self.record);
-            }
         }
         Ok(())
     }

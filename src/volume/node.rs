@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::arrival::Incoming;
@@ -47,6 +48,8 @@ pub struct Node {
     pub(super) moves: Arc<Semaphore>,
     pub(super) incoming: Mutex<HashMap<ImageId, Arc<Incoming>>>,
     pub(super) one_trial: tokio::sync::Mutex<()>,
+    /// Cancelled when the process is to end. Long copies then stop, since they can be repeated or resumed.
+    pub(super) stopping: CancellationToken,
     busy: Arc<Mutex<HashSet<(Kind, Key)>>>,
     work: TaskTracker,
 }
@@ -65,9 +68,15 @@ impl Drop for Turn {
 
 impl Node {
     /// Checks the machine and opens the pools. What may mend itself is a warning, the rest an error.
-    pub async fn start(settings: Settings) -> Result<Arc<Self>> {
+    pub async fn start(settings: Settings, stopping: CancellationToken) -> Result<Arc<Self>> {
+        let slot_with_guard = |pool: &pool::Settings| {
+            let (wake, woken) = std::sync::mpsc::sync_channel(1);
+            (Arc::new(Slot::new(pool.clone(), wake)), woken)
+        };
+        let (slots, guards): (Vec<_>, Vec<_>) = settings.pools.iter().map(slot_with_guard).unzip();
         let node = Arc::new(Self {
-            slots: settings.pools.iter().cloned().map(Slot::new).map(Arc::new).collect(),
+            slots,
+            stopping,
             throttle: Throttle::new(settings.transfer_limit),
             moves: Arc::new(Semaphore::new(settings.max_moves)),
             incoming: Mutex::default(),
@@ -100,7 +109,13 @@ impl Node {
             let (node, slot) = (Arc::clone(&node), Arc::clone(slot));
             std::thread::spawn(move || node.watch(&slot));
         }
-        tokio::spawn(Arc::clone(&node).sweep());
+        for (slot, woken) in node.slots.iter().zip(guards) {
+            tokio::spawn(Arc::clone(&node).sweep(Arc::clone(slot)));
+            tokio::spawn(Arc::clone(&node).end_sharing_costs(Arc::clone(slot)));
+            let node = Arc::clone(&node);
+            let slot = Arc::clone(slot);
+            std::thread::spawn(move || node.guard_room(&slot, &woken));
+        }
         Ok(node)
     }
 
@@ -109,6 +124,10 @@ impl Node {
         self.work.close();
         self.work.wait().await;
         self.devices.close();
+    }
+
+    pub(super) fn check_not_stopping(&self) -> Result<()> {
+        if self.stopping.is_cancelled() { Err(Error::Stopping) } else { Ok(()) }
     }
 
     pub fn id(&self) -> &str {

@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::{Error, LimitChanges, Result, limits};
+use super::limits::{self, LimitChanges};
+use super::{Error, Result};
 use crate::block::{Limits, luks};
 use crate::choice::choose;
 use crate::pool::{Claim, Provisioning};
@@ -21,7 +22,12 @@ pub struct Parameters {
     pub given: HashMap<String, String>,
 }
 
-const KEYS: [&str; 6] = ["pool", "provisioning", "mobility", "sectorSize", "mkfsOptions", "encrypted"];
+pub(super) const SECTOR_SIZE: &str = "sectorSize";
+const KEYS: [&str; 6] = ["pool", "provisioning", "mobility", SECTOR_SIZE, "mkfsOptions", "encrypted"];
+
+pub(super) fn sector_size(text: &str) -> Result<u32> {
+    Ok(choose(SECTOR_SIZE, text, &[("512", 512), ("4096", 4096)])?)
+}
 
 /// Sorts `given` under the spellings in `known`, trimmed. Keys that Kubernetes injects are passed over.
 pub(super) fn by_known_key<'a>(
@@ -73,7 +79,7 @@ impl Parameters {
                     let choices = [("thick", Provisioning::Thick), ("thin", Provisioning::Thin)];
                     parameters.provisioning = choose(key, value, &choices)?;
                 }
-                "sectorSize" => parameters.sector_size = Some(choose(key, value, &[("512", 512), ("4096", 4096)])?),
+                SECTOR_SIZE => parameters.sector_size = Some(sector_size(value)?),
                 "mkfsOptions" => parameters.mkfs_options = value.into(),
                 "mobility" => parameters.follows = choose(key, value, &[("pinned", false), ("follow", true)])?,
                 "encrypted" => parameters.is_encrypted = choose(key, value, &[("false", false), ("true", true)])?,

@@ -118,10 +118,11 @@ impl Volume<'_> {
 
     fn stack_view(&self, device: &LoopDevice, disk: &Disk) -> Result<LoopDevice> {
         let mapping = Mapping {
-            sector_size: self.record.layout.sector_size,
+            sector_size: device.sector_size().unwrap_or(self.record.layout.sector_size),
             read_only: true,
             discard: true,
             owner: device.number().owner(),
+            is_handed_out: true,
         };
         let view = self.node.devices.map(self.record.id, disk.file(), mapping)?;
         failpoint::reached("view.mapped");

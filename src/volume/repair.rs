@@ -50,9 +50,7 @@ impl Volume<'_> {
             // A repair that was killed may have left its device.
             self.node.release(id, self.pool.image_metadata(id)?)?;
             let (image, node) = (self.pool.image(&self.record, Lock::Exclusive)?, self.node);
-            let mapping =
-                Mapping { sector_size: self.record.layout.sector_size, read_only: false, discard: true, owner: None };
-            let device = node.devices.map(id, &image, mapping)?;
+            let device = node.devices.map(id, &image, Mapping::private(self.record.layout.sector_size))?;
             let outcome = self.repair_on(&device, filesystem, secrets);
             drop((device, image));
             node.release(id, None).and(outcome)?

@@ -6,6 +6,10 @@ use crate::pool::{Content, Header, ImageId, Layout, Record};
 use crate::quantity::{GIB, MIB};
 
 const DEFAULT_SIZE: u64 = GIB;
+/// Images are sized in these where a whole number of MiB would be over the limit.
+const BLOCK: u64 = 4096;
+/// With its large log, an xfs needs this size to hold as much as the largest ext4 that is made by default.
+const SMALLEST_DEFAULT_XFS: u64 = 352 * MIB;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Access {
@@ -67,27 +71,53 @@ pub struct SizeRange {
 }
 
 impl SizeRange {
+    /// A limit that leaves no room to round up to a whole block gives way by that much.
     pub fn contains(self, size: u64) -> bool {
-        size >= self.required && (self.limit == 0 || size <= self.limit)
+        size >= self.required && (self.limit == 0 || size <= self.limit.max(self.required.next_multiple_of(BLOCK)))
     }
 
-    /// The size of a copy. A claim as large as its source's was rounded up to `minimum` as that one was.
-    pub fn for_copy(self, source: u64, minimum: u64) -> Result<u64> {
-        if self.required > 0 && self.required.next_multiple_of(MIB).max(minimum) < source {
-            return Err(Error::SmallerThanSource(source));
+    /// A volume's size as its caller is told it, which is never over the limit.
+    pub fn reported(self, size: u64) -> u64 {
+        if self.limit == 0 { size } else { size.min(self.limit) }
+    }
+
+    /// Fails unless a claim of this range can be a copy of a source of `size`, whose own claim asked for `requested`.
+    pub fn check_for_copy(self, size: u64, requested: u64, minimum: u64) -> Result<()> {
+        let rounds_up_to_it = self.required.next_multiple_of(MIB).max(minimum) >= size;
+        if self.required > 0 && self.required < requested && !rounds_up_to_it {
+            return Err(Error::SmallerThanSource(requested));
         }
-        self.fit(source, "the size of its source")
+        self.fit(Unit::Sector(512), size, "the size of its source").map(drop)
     }
 
-    /// The smallest whole number of MiB that is in the range and at least `floor`, which `why` explains.
-    pub(super) fn fit(self, floor: u64, why: &str) -> Result<u64> {
-        let rounded = self.required.next_multiple_of(MIB).max(MIB);
-        let size = rounded.max(floor);
+    /// The smallest size that is in the range and at least `floor`, which `why` explains.
+    pub(super) fn fit(self, unit: Unit, floor: u64, why: &str) -> Result<u64> {
+        let rounded = match unit {
+            Unit::Sector(size) => self.required.next_multiple_of(size.into()),
+            Unit::Mebibyte if self.contains(self.required.next_multiple_of(MIB)) => self.required.next_multiple_of(MIB),
+            Unit::Mebibyte => self.required.next_multiple_of(BLOCK),
+        };
+        // A volume that was rounded less than this request would be is large enough all the same.
+        let size = if floor >= self.required.max(MIB) { floor } else { rounded.max(MIB) };
         if self.contains(size) {
             return Ok(size);
         }
-        let reason = if size > rounded { why } else { "sizes are whole MiB" };
+        let reason = if size == floor { why } else { "no volume is smaller" };
         Err(Error::OverLimit { needed: size, limit: self.limit, reason: reason.into() })
+    }
+}
+
+/// What a size is rounded up to.
+#[derive(Clone, Copy)]
+pub(super) enum Unit {
+    /// For a raw disk, whose last sectors may mean something to what is on it.
+    Sector(u32),
+    Mebibyte,
+}
+
+impl Unit {
+    pub fn of(layout: &Layout) -> Self {
+        if layout.filesystem.is_some() { Self::Mebibyte } else { Self::Sector(layout.sector_size) }
     }
 }
 
@@ -97,6 +127,8 @@ pub struct VolumeSpec {
     pub size: SizeRange,
     pub access: Access,
     pub parameters: Parameters,
+    /// The options that it is going to be mounted with, as they were written.
+    pub mount_flags: Vec<String>,
     /// The snapshot or volume to start as a copy of.
     pub source: Option<ImageId>,
     /// The copy is only ever to be read.
@@ -108,7 +140,16 @@ pub struct VolumeSpec {
 impl VolumeSpec {
     /// For a volume with no source, that one node writes.
     pub fn blank(name: String, size: SizeRange, access: Access, parameters: Parameters) -> Self {
-        Self { name, size, access, parameters, source: None, is_read_only: false, needs_shared_pool: false }
+        Self {
+            name,
+            size,
+            access,
+            parameters,
+            mount_flags: Vec::new(),
+            source: None,
+            is_read_only: false,
+            needs_shared_pool: false,
+        }
     }
 
     /// The record that a new, empty volume gets.
@@ -116,7 +157,14 @@ impl VolumeSpec {
         let ((size, layout), Parameters { claim, follows, limits, is_encrypted, .. }) =
             (self.plan()?, self.parameters.clone());
         let (header, size) = (is_encrypted.then_some(Header::Blank), size + self.parameters.header_size());
-        Ok(Record { claim, follows, limits, header, ..Record::blank(id, self.name.clone(), size, layout) })
+        let mut record =
+            Record { claim, follows, limits, header, ..Record::blank(id, self.name.clone(), size, layout) };
+        record.set_requested(self.size.required);
+        Ok(record)
+    }
+
+    pub(super) fn mount_options(&self) -> Result<MountOptions> {
+        Ok(MountOptions::parse(&self.mount_flags)?)
     }
 
     /// Its capacity and layout.
@@ -125,14 +173,20 @@ impl VolumeSpec {
         if range.required == 0 {
             range.required = if range.limit == 0 { DEFAULT_SIZE } else { DEFAULT_SIZE.min(range.limit / MIB * MIB) };
         }
-        let mut size = range.fit(0, "")?;
         let Parameters { provisioning, sector_size, mkfs_options, .. } = self.parameters.clone();
         let Access::Mount(named) = self.access else {
-            let sector_size = sector_size.unwrap_or(512);
-            return Ok((size, Layout { provisioning, sector_size, filesystem: None, mkfs_options }));
+            let layout =
+                Layout { provisioning, sector_size: sector_size.unwrap_or(512), filesystem: None, mkfs_options };
+            return Ok((range.fit(Unit::of(&layout), 0, "")?, layout));
         };
-        let filesystem = named.unwrap_or(Filesystem::default_for(size));
-        size = range.fit(filesystem.minimum_size(), &format!("the minimum for {filesystem}"))?;
+        // Options are written for one filesystem, so with any the choice must not depend on the size.
+        let has_options = !mkfs_options.is_empty() || !self.mount_options()?.suit_any_filesystem();
+        let by_size = Filesystem::default_for(range.fit(Unit::Mebibyte, 0, "")?);
+        let filesystem = named.unwrap_or(if has_options { Filesystem::Xfs } else { by_size });
+        let is_default_xfs = named.is_none() && filesystem == Filesystem::Xfs;
+        let has_room_for_log = range.limit == 0 || range.limit >= SMALLEST_DEFAULT_XFS;
+        let minimum = if is_default_xfs && has_room_for_log { SMALLEST_DEFAULT_XFS } else { filesystem.minimum_size() };
+        let size = range.fit(Unit::Mebibyte, minimum, &format!("the minimum for {filesystem}"))?;
         MkfsOptions::parse(filesystem, &mkfs_options)?;
         let sector_size = sector_size.unwrap_or(4096);
         Ok((size, Layout { provisioning, sector_size, filesystem: Some(filesystem), mkfs_options }))
@@ -157,6 +211,22 @@ impl VolumeSpec {
             self.parameters.difference_from(record, false)
         }
     }
+}
+
+/// Fails unless the volume's content would work on a device with sectors of this size.
+pub(super) fn check_sector_size(record: &Record, wanted: u32) -> Result<()> {
+    let present = record.layout.sector_size;
+    let obstacle = match record.content {
+        _ if wanted == present => return Ok(()),
+        _ if wanted > present => "it can be lowered but not raised",
+        _ if record.header.is_some() => "that of an encrypted volume is part of its header",
+        Content::Raw => "what a raw block volume holds may count in sectors",
+        Content::Blank | Content::Formatting | Content::Filesystem(_) => return Ok(()),
+    };
+    Err(Error::BadParameter {
+        key: "sectorSize",
+        problem: format!("the volume's sector size is {present}, and {obstacle}"),
+    })
 }
 
 impl Parameters {

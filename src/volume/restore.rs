@@ -1,10 +1,12 @@
 //! Makes a volume that starts as a copy: of a volume in its pool, or of a snapshot anywhere.
 
 use super::cut::{Cut, DEFAULT_MAX_FREEZE, take_together};
+use super::request::{Unit, check_sector_size};
 use super::transfer::Remote;
 use super::{Access, Error, Node, Result, Volume, VolumeSpec};
 use crate::block::copy::{copy_data, data_size};
-use crate::block::{Filesystem, btrfs};
+use crate::block::ext4::Superblock;
+use crate::block::{self, Filesystem, btrfs};
 use crate::failpoint;
 use crate::os::Context;
 use crate::pool::{self, Content, Draft, ImageId, Kind, Layout, Pool, Record};
@@ -23,16 +25,19 @@ impl VolumeSpec {
             let state = if self.parameters.is_encrypted { "not encrypted" } else { "encrypted" };
             return Err(Error::UnfitSource(format!("it is {state}, and a copy has to be the same")));
         }
-        let size =
-            self.size.for_copy(source.capacity(), source.layout.filesystem.map_or(0, Filesystem::minimum_size))?;
-        let copy = Record { size: size + source.data_start(), ..source.copy(id, self.name.clone()) };
-        let filesystem = self.access.resolve(&copy).map_err(|error| Error::UnfitSource(error.to_string()))?;
-        let (parameters, sector_size) = (self.parameters.clone(), source.layout.sector_size);
-        if parameters.sector_size.is_some_and(|wanted| wanted != sector_size) {
-            return Err(Error::UnfitSource(format!(
-                "its sector size is {sector_size}, and a copy cannot have another"
-            )));
+        let minimum = source.layout.filesystem.map_or(0, Filesystem::minimum_size);
+        self.size.check_for_copy(source.capacity(), source.restore_size(), minimum)?;
+        let mut copy = source.copy(id, self.name.clone());
+        let parameters = self.parameters.clone();
+        let sector_size = parameters.sector_size.unwrap_or(source.layout.sector_size);
+        let unfit = |error: Error| Error::UnfitSource(error.to_string());
+        check_sector_size(source, sector_size).map_err(unfit)?;
+        let unit = if self.access == Access::Raw { Unit::Sector(sector_size) } else { Unit::Mebibyte };
+        copy.size = self.size.fit(unit, source.capacity(), "the size of its source")? + source.data_start();
+        if self.size.required > 0 {
+            copy.set_requested(self.size.required);
         }
+        let filesystem = self.access.resolve(&copy).map_err(unfit)?;
         let layout = Layout {
             provisioning: parameters.provisioning,
             sector_size,
@@ -53,11 +58,17 @@ impl VolumeSpec {
 }
 
 impl Node {
-    pub(super) fn restore(&self, pool: &Pool, id: ImageId, spec: &VolumeSpec, origin: Origin) -> Result<Record> {
+    pub(super) fn restore<'a>(
+        &'a self,
+        pool: &'a Pool,
+        id: ImageId,
+        spec: &VolumeSpec,
+        origin: Origin,
+    ) -> Result<Draft<'a>> {
         let draft = match origin {
             Origin::Local(source) if source.kind == Kind::Volume => self.clone_volume(pool, id, spec, source)?,
             Origin::Local(source) => self.copy_snapshot(pool, id, spec, source)?,
-            Origin::Remote(remote) => pull(pool, spec.copy_of(id, &remote.record)?, *remote)?,
+            Origin::Remote(remote) => self.pull(pool, spec.copy_of(id, &remote.record)?, *remote)?,
         };
         failpoint::reached("restore.filled");
         // A raw reader gets the very bytes of its source.
@@ -67,7 +78,24 @@ impl Node {
             draft.forget_progress()?;
             btrfs::renew_id(&draft.image)?;
         }
-        Ok(draft.finish()?)
+        self.grow_foreign_ext4(&draft)?;
+        Ok(draft)
+    }
+
+    /// An imported ext4 may have a layout that is safe to grow offline only while it is a copy.
+    fn grow_foreign_ext4(&self, draft: &Draft) -> Result<()> {
+        let record = &draft.record;
+        let is_plain_ext4 = record.filesystem() == Some(Filesystem::Ext4) && record.header.is_none();
+        if !is_plain_ext4 || record.content == Content::Blank || record.read_only || record.repairing.is_some() {
+            return Ok(());
+        }
+        draft.extend()?;
+        let is_due = |ext4: Superblock| !ext4.is_safe_to_grow_offline() && ext4.is_smaller_than(record.size);
+        if Superblock::read(&draft.image)?.is_some_and(is_due) {
+            draft.forget_progress()?;
+            self.with_draft_device(draft, |disk| Ok(block::grow_copy(Filesystem::Ext4, disk)?))?;
+        }
+        Ok(())
     }
 
     fn clone_volume<'a>(
@@ -92,7 +120,7 @@ impl Node {
         let (snapshot, image) = home.open_to_read(source)?.ok_or(Error::NotFound(source))?;
         let record = spec.copy_of(id, &snapshot)?;
         if pool.can_reflink_from(&home) {
-            let draft = pool.draft(Record { shares: true, ..record.clone() }, 0)?;
+            let draft = pool.draft(Record { shares: true, family: snapshot.family, ..record.clone() }, 0)?;
             match draft.reflink(&image) {
                 // Before Linux 5.18 a reflink cannot cross mounts, even of one filesystem.
                 Err(pool::Error::Os(error)) if error.errno() == Some(rustix::io::Errno::XDEV) => {}
@@ -101,22 +129,23 @@ impl Node {
         }
         let draft = pool.draft(record, data_size(&image, snapshot.size).doing("measure the snapshot")?)?;
         draft.extend()?;
-        copy_data(&image, &draft.image, snapshot.size, |_| true).doing("copy the snapshot")?;
-        Ok(draft)
+        let goes_on = |_| !self.stopping.is_cancelled();
+        let is_whole = copy_data(&image, &draft.image, snapshot.size, goes_on).doing("copy the snapshot")?;
+        if is_whole { Ok(draft) } else { Err(Error::Stopping) }
     }
-}
 
-/// If the stream breaks, the draft is kept for the repeated call to go on with.
-fn pull(pool: &Pool, record: Record, remote: Remote) -> Result<Draft<'_>> {
-    let (mut draft, start) = match pool.resume(&record, remote.data)? {
-        Some(resumed) => resumed,
-        None => (pool.draft(record, remote.data)?, 0),
-    };
-    tracing::info!(from = start, data = remote.data, "pulling");
-    draft.extend()?;
-    let filled = remote.fill(&draft, start, |_| true);
-    if matches!(filled, Err(Error::TransferBroken { .. })) {
-        draft.set_aside();
+    /// If the stream breaks, the draft is kept for the repeated call to go on with.
+    fn pull<'a>(&self, pool: &'a Pool, record: Record, remote: Remote) -> Result<Draft<'a>> {
+        let (mut draft, start) = match pool.resume(&record, remote.data)? {
+            Some(resumed) => resumed,
+            None => (pool.draft(record, remote.data)?, 0),
+        };
+        tracing::info!(from = start, data = remote.data, "pulling");
+        draft.extend()?;
+        let filled = remote.fill(&draft, start, &self.stopping, |_| true);
+        if matches!(filled, Err(Error::TransferBroken { .. })) {
+            draft.set_aside();
+        }
+        filled.map(|_| draft)
     }
-    filled.map(|_| draft)
 }

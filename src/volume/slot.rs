@@ -1,6 +1,6 @@
 //! A configured pool, which may be out of reach at any moment and come back at any other.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, mpsc};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -33,6 +33,7 @@ pub(super) struct Slot {
     /// Those that the pool had when it was lost.
     stranded: Mutex<Travellers>,
     watched: Mutex<Watched>,
+    guard: mpsc::SyncSender<()>,
 }
 
 /// What the watcher of a shared pool has found.
@@ -43,7 +44,8 @@ struct Watched {
 }
 
 impl Slot {
-    pub fn new(settings: pool::Settings) -> Self {
+    /// `guard` wakes the thread that watches the pool's free space.
+    pub fn new(settings: pool::Settings, guard: mpsc::SyncSender<()>) -> Self {
         let (turns, survey_turn) = (Arc::new(Semaphore::new(CALLS_AT_ONCE)), Arc::new(Semaphore::new(1)));
         let (pulls, long_reads) = (Arc::new(Semaphore::new(STREAMS_AT_ONCE)), Semaphore::new(STREAMS_AT_ONCE));
         Self {
@@ -57,7 +59,12 @@ impl Slot {
             opening: Mutex::default(),
             stranded: Mutex::default(),
             watched: Mutex::default(),
+            guard,
         }
+    }
+
+    pub fn wake_guard(&self) {
+        _ = self.guard.try_send(());
     }
 
     pub fn id(&self) -> Option<PoolId> {
@@ -143,6 +150,7 @@ impl Slot {
         let pool = Arc::new(pool);
         *self.open.lock() = Some(Arc::clone(&pool));
         self.id.get_or_init(|| pool.id());
+        self.wake_guard();
         Ok(pool)
     }
 

@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::devices::shows;
+use super::limits::check_enforceable;
 use super::{Access, Attachment, Capability, Error, Manner, Mode, Node, Result, Secrets, Volume};
 use crate::block::mount::{Source, unmount};
-use crate::block::{self, Limits, Mount};
+use crate::block::{self, Filesystem, Limits, Mount, ext4};
 use crate::failpoint;
 use crate::os::{Context, if_exists};
 use crate::pool::ImageId;
@@ -115,6 +116,7 @@ impl Volume<'_> {
             Some(secrets) => self.read_only_device(filesystem, secrets)?,
             None => self.device(holder.read_only)?,
         };
+        self.check_not_stopped(&device)?;
 
         let point = staging_point(id, staging, access);
         let source = if filesystem.is_some() { Source::Filesystem } else { Source::Device }(device.number());
@@ -122,7 +124,7 @@ impl Volume<'_> {
             pods.set(device.number(), limits)?;
             let (grows, disk) = (filesystem.filter(|_| !options.is_read_only()), self.disk(&device)?);
             return match grows.map(|filesystem| block::grow_online(filesystem, &mount, &disk)) {
-                None | Some(Err(block::Error::OnlineGrowthRefused(_))) => Ok(()),
+                None | Some(Err(block::Error::OnlineGrowthRefused { .. } | block::Error::BtrfsBusy)) => Ok(()),
                 Some(grown) => Ok(grown?),
             };
         }
@@ -140,7 +142,15 @@ impl Volume<'_> {
             Some(filesystem) => self.mount(filesystem, &disk, &options)?,
             None => Mount::of_device(&disk, options.is_read_only())?,
         };
-        self.update(|record| record.is_prepared |= record.header.is_some() && holder.read_only)?;
+        let is_writable_ext4 = filesystem == Some(Filesystem::Ext4) && !options.is_read_only();
+        let journals_data = if is_writable_ext4 { ext4::journals_data(&disk)? } else { self.record.journals_data };
+        self.update(|record| {
+            record.is_prepared |= record.header.is_some() && holder.read_only;
+            record.journals_data = journals_data;
+        })?;
+        if is_writable_ext4 {
+            check_enforceable(&self.record, limits)?;
+        }
         if !limits.is_none() {
             pods.set(device.number(), limits)?;
         }

@@ -193,12 +193,19 @@ impl Node {
                 let allocated = pool.whole_image(&volume.record).map(|image| image.blocks() * 512);
                 let mut entry = Entry::new(id, name, Ok(&volume.record), allocated);
                 let [for_all, for_needy] = troubles.clone();
-                let of_pool = for_all.or(for_needy.filter(|_| pool.needs_space(id)));
-                entry.ailment = entry.ailment.or(of_pool).or_else(|| volume.examine().err().map(Ailment::from));
+                let of_pool = for_all.clone().or(for_needy.filter(|_| pool.needs_space(id)));
+                entry.ailment = entry.ailment.or_else(|| match for_all.is_none().then(|| volume.examine()) {
+                    Some(Err(stopped @ Error::Pool(pool::Error::NearlyFull { .. }))) => Some(stopped.into()),
+                    own => of_pool.or(own?.err().map(Ailment::from)),
+                });
                 entry
             }
             Err(pool::Error::Elsewhere(_)) => return None,
-            Err(error) => Entry::new(id, name, Err(error), Ok(0)),
+            // The spare still tells whose it is, so that it can be named to `bowline repair`.
+            Err(error) => match pool.spare_record(id) {
+                Ok(Some(spare)) => Entry { state: "unknown".into(), ..Entry::new(id, name, Ok(&spare), Err(error)) },
+                _ => Entry::new(id, name, Err(error), Ok(0)),
+            },
         };
         if scope == Scope::Ailing && entry.ailment.is_none() {
             return None;

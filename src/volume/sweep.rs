@@ -3,39 +3,47 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use super::Node;
 use super::departure::BASE_KEPT_FOR;
 use super::slot::Slot;
-use crate::pool::{Pool, Record};
+use super::{Node, Result};
+use crate::pool::{ImageId, Pool, Record};
 
 /// How long the leavings of a creation are kept for a caller that may yet repeat it.
 const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
 
 impl Node {
-    /// For as long as the process lives.
-    pub(super) async fn sweep(self: Arc<Self>) {
-        let times = self.settings.pools.iter().filter_map(|pool| pool.keeps_deleted);
-        let interval = times.fold(ABANDONED_AFTER, Duration::min) / 6;
+    /// For as long as the process lives. Each pool has its own sweep, which may take as long as the pool needs.
+    pub(super) async fn sweep(self: Arc<Self>, slot: Arc<Slot>) {
+        let interval = slot.settings.keeps_deleted.map_or(ABANDONED_AFTER, |time| time.min(ABANDONED_AFTER)) / 6;
         loop {
-            for slot in &self.slots {
-                self.clear_up_after_trial(slot).await;
-                let look =
-                    |node: &Self, slot: &Slot| Ok(slot.reach(node)?.abandoned(SystemTime::now() - ABANDONED_AFTER));
-                for id in self.look_at(slot, look).await.unwrap_or_default() {
-                    let remove = move |_: &Self, pool: &Pool| match pool.record(id)? {
-                        Some(record) if !record.is_unlisted() || record.kept_until > Some(SystemTime::now()) => Ok(()),
-                        Some(Record { passage: Some(_), source: Some(volume), .. })
-                            if pool.has(volume) && pool.idle_time(id)? < BASE_KEPT_FOR =>
-                        {
-                            Ok(())
-                        }
-                        _ => Ok(pool.delete(id)?),
-                    };
-                    let outcome = self.in_turn(id, remove).await;
-                    tracing::info!(%id, ?outcome, "sweeping up");
-                }
+            if slot.last_seen().is_some()
+                && let Err(error) = self.sweep_once(&slot).await
+            {
+                tracing::warn!(pool = slot.settings.name, %error, "cannot sweep the pool");
             }
             tokio::time::sleep(interval).await;
         }
+    }
+
+    async fn sweep_once(self: &Arc<Self>, slot: &Arc<Slot>) -> Result<()> {
+        self.clear_up_after_trial(slot).await;
+        let limit = SystemTime::now() - ABANDONED_AFTER;
+        for id in self.in_slot(Arc::clone(slot), move |_, pool| Ok(pool?.abandoned(limit))).await? {
+            let outcome = self.in_turn(id, move |_, pool| remove_if_still_abandoned(pool, id)).await;
+            tracing::info!(%id, ?outcome, "sweeping up");
+        }
+        Ok(())
+    }
+}
+
+fn remove_if_still_abandoned(pool: &Pool, id: ImageId) -> Result<()> {
+    match pool.record(id)? {
+        Some(record) if !record.is_unlisted() || record.kept_until > Some(SystemTime::now()) => Ok(()),
+        Some(Record { passage: Some(_), source: Some(volume), .. })
+            if pool.has(volume) && pool.idle_time(id)? < BASE_KEPT_FOR =>
+        {
+            Ok(())
+        }
+        _ => Ok(pool.delete(id)?),
     }
 }

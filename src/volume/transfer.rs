@@ -1,12 +1,13 @@
 //! An image, or what has changed in it, as a stream of checksummed chunks. Holes and zeros are not sent.
 
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
+
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::changes::differences;
@@ -91,13 +92,20 @@ pub struct Remote {
 
 impl Remote {
     /// Writes the stream to `draft` from `start` on, for as long as `goes_on`, which is told how much has come.
-    /// Gives how much that was. If the stream breaks, the draft has a checkpoint to go on from.
-    pub(super) fn fill(self, draft: &Draft, start: u64, goes_on: impl Fn(u64) -> bool) -> Result<u64> {
+    /// Gives how much that was. If the stream breaks or the node stops, the draft has a checkpoint to go on from.
+    pub(super) fn fill(
+        self,
+        draft: &Draft,
+        start: u64,
+        stopping: &CancellationToken,
+        goes_on: impl Fn(u64) -> bool,
+    ) -> Result<u64> {
         go_direct(&draft.image);
         let (mut buffer, mut position, mut received, mut saved) = (Buffer::default(), start, 0, 0);
         let mut chunks = (self.open)(start);
         let cause = loop {
             let chunk = match chunks.next() {
+                _ if stopping.is_cancelled() => break Error::Stopping.to_string(),
                 _ if !goes_on(received) => return Err(Error::MoveCalledOff),
                 Some(Ok(chunk)) => chunk,
                 Some(Err(cause)) => break cause,
@@ -115,7 +123,7 @@ impl Remote {
                 draft.image.erase(chunk.offset..end, draft.record.layout.provisioning)?;
             } else {
                 buffer.resize(chunk.data.len()).copy_from_slice(&chunk.data);
-                draft.image.write_all_at(&buffer, chunk.offset).doing("write the image")?;
+                buffer.write(&draft.image, chunk.offset).doing("write the image")?;
             }
             METRICS.received_bytes.inc_by(chunk.data.len() as u64);
             failpoint::reached("chunk.written");
@@ -206,7 +214,8 @@ impl Node {
             };
 
             let ((give_back, returned), mut checked) = (std::sync::mpsc::channel(), Instant::now());
-            for range in chunks(ranges) {
+            for range in chunks(ranges, record.size) {
+                node.check_not_stopping()?;
                 let (range, mut buffer): (_, Buffer) =
                     (range.doing("look for data")?, returned.try_recv().unwrap_or_default());
                 buffer.read(image, &range).doing("read the image")?;

@@ -28,6 +28,7 @@ impl Volume<'_> {
             taken_at: Some(now),
             kept_until: Some(now + time),
             shares: record.shares,
+            family: record.family,
             ..record.for_target()
         };
         match pool.draft_as_link(kept, record.id).and_then(pool::Draft::finish) {

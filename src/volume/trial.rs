@@ -88,6 +88,8 @@ impl Node {
             Ok((pool.id(), drawbacks.map(|(_, advice)| (Level::Advice, advice.to_owned())).collect::<Vec<_>>()))
         };
         let (pool, mut found) = self.look_at(slot, look).await?;
+        let outgrown = self.in_pool(pool, |node, pool| Ok(node.outgrown_volumes(pool))).await?;
+        found.extend(outgrown.into_iter().map(|advice| (Level::Advice, advice)));
         let trial = self.trial_in(pool);
         self.end_trial(&trial).await?;
         let outcome = self.run_trial(&trial, &mut found).await;
@@ -121,7 +123,8 @@ impl Node {
         found: &mut Vec<(Level, String)>,
     ) -> Result<(), (&'static str, Error)> {
         let (id, at) = (*id, |step| move |error| (step, error));
-        let (size, access) = (|mebibytes| SizeRange { required: mebibytes * MIB, limit: 0 }, Access::Mount(None));
+        let size = |mebibytes| SizeRange { required: mebibytes * MIB, limit: mebibytes * MIB };
+        let access = Access::Mount(None);
         let spec =
             VolumeSpec::blank(name.clone(), size(300), access, Parameters::parse(&HashMap::new()).map_err(at("made"))?);
         self.create(id.pool, spec, None).await.map_err(at("made"))?;

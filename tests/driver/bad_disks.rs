@@ -12,7 +12,9 @@ use crate::{call, sh};
 fn health(volume: &Volume) -> String {
     let request = ControllerGetVolumeHealthRequest { volume_id: volume.id.clone(), ..Default::default() };
     let controllers = call!(volume.controller, controller.controller_get_volume_health(request)).unwrap().volume_health;
-    let request = NodeGetVolumeHealthRequest { volume_id: volume.id.clone(), ..Default::default() };
+    let reason = controllers.unwrap().health_statuses.pop().map(|entry| entry.reason).unwrap_or_default();
+    assert_eq!(reason, volume.ailment());
+    reason(), ..Default::default() };
     let nodes = call!(volume.node, node.node_get_volume_health(request)).unwrap().volume_health;
     let [one, other] = [controllers, nodes]
         .map(|health| health.unwrap().health_statuses.pop().map(|entry| entry.reason).unwrap_or_default());

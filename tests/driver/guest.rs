@@ -3,6 +3,9 @@
 /// These say little about the kernel, and would take an hour on an emulated processor. `nfs` has a guest of its own.
 const LEFT_OUT: &[&str] = &[
     "guest::",
+    "ageing::",
+    "records::",
+    "sizes::",
     "commands::",
     "imports::",
     "mending::",

@@ -68,10 +68,51 @@ fn an_image_from_elsewhere_comes_in_and_grows() {
         let volume = import(&rig, &image, &["--size=400Mi", "-p", "provisioning=thin"]).unwrap();
         volume.up();
         assert_eq!(fs::read_to_string(volume.target.join("name")).unwrap(), "old\n");
-        assert!(volume.kind == "ext4" || volume.visible_size() > 320 * MIB);
+        assert!(volume.visible_size() > 320 * MIB, "{mkfs}");
         assert!(changed() == before && rig.allocated(&volume) < 100 * MIB);
         volume.remove();
     }
+}
+
+#[test]
+fn a_plain_ext4_is_grown_a_long_way_as_it_is_imported_or_restored() {
+    let rig = Rig::new();
+    let image = rig.sandbox.path("disk.img");
+    let tree = make_tree(&rig);
+    sh!("mkfs.ext4", "-q", "-b4096", "-d", tree, image, "16M");
+    let small = import(&rig, &image, &["-pprovisioning=thin"]).unwrap();
+    let restored = rig.claim("restored").thin().size(100 * GIB).from(&small.id).create();
+    for volume in [import(&rig, &image, &["--size=100Gi", "-pprovisioning=thin"]).unwrap(), restored] {
+        assert_clean("ext4", &rig.image(&volume));
+        volume.up();
+        assert!(volume.visible_size() > 95 * GIB);
+        assert!(fs::read(volume.target.join("hard")).unwrap() == noise(1, 3 * MIB));
+    }
+}
+
+#[test]
+fn a_container_of_a_disk_is_refused_with_the_way_to_convert_it() {
+    let rig = Rig::new();
+    let disk = rig.sandbox.path("disk.raw");
+    fs::write(&disk, noise(1, MIB)).unwrap();
+    let convert = |format: &str| (format!(r#"qemu-img convert -f raw -O {format} "$0" "$1""#), "qemu-img convert".to_owned());
+    let pack = |command: &str, remedy: &str| (format!(r#"{command} "$0" >"$1""#), remedy.to_owned());
+    let formats = ["qcow2", "qed", "vmdk", "vdi", "vhdx", "vpc", "vpc -o subformat=fixed", "parallels"];
+    let packed = [pack("gzip -c", "gunzip"), pack("xz -c", "unxz"), pack("tar -cP", "tar -xf")];
+    let container = rig.sandbox.path("disk.img");
+    for (script, remedy) in formats.map(convert).into_iter().chain(packed) {
+        sh!("sh", "-ec", script, disk, container);
+        for flags in [&["--block"][..], &["--block", "--size=20Gi"], &[]] {
+            let Err(refusal) = import(&rig, &container, flags) else { panic!("{script} was taken") };
+            assert!(refusal.contains("not a raw disk") && refusal.contains(&remedy), "{script}: {refusal}");
+        }
+        let piped = format!(r#"cat {container:?} | bowline import - --claim=data --block --size=$(stat -c%s {container:?})"#);
+        let refusal = String::from_utf8(pipe([&rig.server; 2], &piped).stderr).unwrap();
+        assert!(refusal.contains("not a raw disk"), "{script}: {refusal}");
+        rig.assert_nothing_left();
+    }
+    let volume = import(&rig, &container, &["--block", "--verbatim"]).unwrap();
+    assert!(fs::read(rig.image(&volume)).unwrap() == fs::read(container).unwrap());
 }
 
 /// Runs a shell script in which `bowline` asks the first server and `bowline_on_node` the second.

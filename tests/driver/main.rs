@@ -3,6 +3,7 @@
 #[path = "../rig/mod.rs"]
 mod rig;
 
+mod ageing;
 mod attach;
 mod bad_disks;
 mod bad_input;
@@ -20,18 +21,22 @@ mod guest;
 mod imports;
 mod kills;
 mod limits;
+mod lost_writes;
 mod mending;
 mod metrics;
 mod model;
 mod moves;
 mod nfs;
+mod options;
 mod pools;
 mod power;
 mod publish;
 mod races;
+mod records;
 mod safeguards;
 mod server;
 mod shared;
+mod sizes;
 mod snapshots;
 mod space;
 mod split;

@@ -8,7 +8,7 @@ use nix::sys::signal::Signal;
 use crate::rig::nfs::{LEASE_SECONDS, Nfs, SERVER};
 use crate::rig::split::{NODES, Split};
 use crate::rig::writer::{Writer, blocks_in};
-use crate::rig::{Code, GIB, MIB, Rig, Sandbox, assert_clean, eventually, file_in, guest, refused};
+use crate::rig::{Code, GIB, MIB, Rig, Sandbox, Volume, assert_clean, eventually, file_in, guest, names_in, refused};
 use crate::sh;
 
 #[test]
@@ -23,6 +23,7 @@ fn the_lock_fences_a_node_that_is_cut_off() {
         scope.spawn(|| assert!(survives_a_cut("4.1", true)));
         scope.spawn(|| assert!(!survives_a_cut("4.2", false), "without the lock this has to fail"));
         scope.spawn(unfit_mounts_are_reported);
+        scope.spawn(a_full_server_loses_no_acknowledged_write);
     });
     a_client_that_recovers_lost_locks_is_not_taken_to_be_fenced();
 }
@@ -126,8 +127,49 @@ fn space_and_copies_work(split: &Split, version: &str) {
     let restored = split.on(1, &split.claim("restored").kind("raw").size(4 * MIB).from(&snapshot).create());
     restored.up();
     restored.assert_holds(1);
-    [volume, restored].iter().for_each(|volume| volume.remove());
+    // Two volumes that had a snapshot in common still share blocks when that has gone.
+    let pool = split.sandbox.path("export");
+    let shares = |volume: &Volume| {
+        let folder = file_in(&pool, &volume.id, "img").with_file_name("");
+        let newest = names_in(&folder).iter().filter_map(|name| name.strip_suffix(".json")?.parse::<u32>().ok()).max();
+        fs::read_to_string(folder.join(format!("{}.json", newest.unwrap()))).map_or(true, |record| record.contains("shares"))
+    };
     split.controller.csi.delete_snapshot(&snapshot).unwrap();
+    let bystander = split.claim("bystander").kind("raw").size(100 * MIB).create();
+    let room = split.controller.csi.room(&[]);
+    split.controller.csi.delete_snapshot(&bystander.snapshot("brief").unwrap()).unwrap();
+    eventually("the room to come back", || (split.controller.csi.room(&[]) + 2 * MIB >= room).then_some(()));
+    assert_eq!([&bystander, &volume, &restored].map(shares), [false, is_newest, is_newest]);
+    restored.remove();
+    eventually("the last relative to count once", || (!shares(&volume)).then_some(()));
+    [volume, bystander].iter().for_each(|volume| volume.remove());
+}
+
+fn a_full_server_loses_no_acknowledged_write() {
+    for (filesystem, is_guarded) in [("ext4", true), ("ext4", false), ("btrfs", true)] {
+        let sandbox = Sandbox::with_network();
+        let nfs = Nfs::start(&sandbox, "4.2");
+        let export = sandbox.disk("export", filesystem, GIB);
+        nfs.export(&export, "no_root_squash");
+        let mut rig =
+            Rig::serving_as("--shared-pool", sandbox.path("pool"), sandbox, &[&format!("--nfs=default={SERVER}:/")]);
+        rig.server.csi.insists = true;
+        let room = eventually("the pool", || rig.capacity(&[]).ok().filter(|room| room.available_capacity > 0));
+        assert_eq!(rig.capacity(&[("provisioning", "thin")]).unwrap(), room);
+        if filesystem == "btrfs" {
+            // Its allocated blocks are good for one write, so there even a thick volume may need new ones.
+            assert!(rig.server.log().contains("cannot reserve space"));
+            continue;
+        }
+        let volume = rig.claim("thin").kind("raw").thin().size(64 * MIB).up();
+        if !is_guarded {
+            fs::write(&rig.server.failpoint, "skip room.guard").unwrap();
+        }
+        let (acknowledged, lost) = super::lost_writes::fill_under_a_writer(&volume, &export);
+        println!("NFS 4.2, filled, guard {is_guarded}: {lost} of {acknowledged} acknowledged writes lost");
+        assert!(acknowledged > 0 && (lost == 0) == is_guarded, "without the guard this has to fail");
+        volume.remove();
+    }
 }
 
 fn unfit_mounts_are_reported() {

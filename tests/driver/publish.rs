@@ -142,3 +142,21 @@ fn a_raw_target_whose_device_has_vanished_can_be_published_again_or_removed() {
         rig.sandbox.assert_no_volumes();
     }
 }
+
+#[test]
+fn what_a_pod_does_to_its_raw_device_does_not_reach_the_next_volume() {
+    use std::os::unix::fs::MetadataExt;
+    let rig = Rig::new();
+    // More rounds than there are spare devices, and with each kind of successor.
+    for (round, kind) in ["raw", "raw", "raw", "ext4", "raw", "raw", "raw"].into_iter().enumerate() {
+        let volume = rig.claim(&round.to_string()).kind(kind).size(16 * MIB).create();
+        let device = volume.up();
+        let found = device.metadata().unwrap();
+        assert_eq!((found.uid(), found.mode() & 0o007), (0, 0), "round {round}");
+        assert_eq!(sh!("getfattr", "--dump", "--match=^trusted", device), "");
+        if kind == "raw" {
+            sh!("sh", "-ec", r#"chown 1234:1234 "$0"; chmod 666 "$0"; setfattr -n trusted.note -v mine "$0""#, volume.target);
+        }
+        volume.remove();
+    }
+}

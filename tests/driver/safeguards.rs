@@ -54,7 +54,7 @@ fn two_drivers_that_compete_for_device_numbers_each_get_their_own() {
 #[test]
 fn losing_direct_io_to_a_disk_of_larger_sectors_is_noticed() {
     let sandbox = Sandbox::new();
-    let pool = sandbox.disk_of_large_sectors("pool");
+    let pool = sandbox.disk_of_large_sectors("pool", "ext4");
     let rig = Rig::serving(pool, sandbox, &[]);
     assert_eq!(attribute(&rig.claim("large").size(16 * MIB).create().attach().unwrap(), "loop/dio"), "1");
     assert!(!rig.server.log().contains("cached twice"));

@@ -177,7 +177,7 @@ fn two_nodes_write_one_raw_volume_and_each_reads_the_others_blocks_at_once() {
 #[test]
 fn writers_on_several_nodes_are_refused_without_direct_io() {
     let sandbox = Sandbox::new();
-    let pool = sandbox.disk_of_large_sectors("pool");
+    let pool = sandbox.disk_of_large_sectors("pool", "ext4");
     let rig = Rig::serving_as("--shared-pool", pool, sandbox, &[]);
     let claim = |name| rig.claim(name).kind("raw").mode(Mode::MultiNodeMultiWriter).size(MIB);
     let volume = claim("small").create();

@@ -1,6 +1,7 @@
 //! What tests and benchmarks stand on: a private sandbox, the real program, and a client for it.
 #![allow(dead_code, reason = "each test program uses a part of the rig")]
 
+pub mod ageing;
 pub mod ceph;
 pub mod client;
 pub mod gluster;
@@ -61,6 +62,13 @@ impl Rig {
         Self::serving(sandbox.disk("pool", filesystem, size), sandbox, flags)
     }
 
+    /// The same on a disk in memory, for scattered writes: a real one takes minutes to free so many extents.
+    pub fn on_fast_disk(filesystem: &str, size: u64, flags: &[&str]) -> Self {
+        let sandbox = Sandbox::new();
+        sandbox.memory("memory", size + GIB);
+        Self::serving(sandbox.disk("memory/pool", filesystem, size), sandbox, flags)
+    }
+
     pub fn serving(pool: PathBuf, sandbox: Sandbox, flags: &[&str]) -> Self {
         Self::serving_as("--pool", pool, sandbox, flags)
     }
@@ -88,12 +96,15 @@ impl Rig {
         std::os::unix::fs::MetadataExt::blocks(&self.image(volume).metadata().unwrap()) * 512
     }
 
+    pub fn record(&self, volume: &Volume) -> serde_json::Value {
+        serde_json::from_slice(&std::fs::read(self.file(volume, "json")).unwrap()).unwrap()
+    }
+
     /// Changes a record behind the driver's back.
     pub fn edit_record(&self, volume: &Volume, change: impl FnOnce(&mut serde_json::Value)) {
-        let path = self.file(volume, "json");
-        let mut record = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
+        let mut record = self.record(volume);
         change(&mut record);
-        std::fs::write(path, record.to_string()).unwrap();
+        std::fs::write(self.file(volume, "json"), record.to_string()).unwrap();
     }
 
     /// What a reboot does: the driver, its mounts and its devices go, and the disks stay.
@@ -170,6 +181,11 @@ pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
         assert!(started.elapsed() < Duration::from_secs(limit), "gave up waiting for {what}");
         std::thread::sleep((started.elapsed() / 10).clamp(Duration::from_millis(2), Duration::from_millis(200)));
     }
+}
+
+pub fn free_space(path: &Path) -> u64 {
+    let found = rustix::fs::statvfs(path).unwrap();
+    found.f_bavail * found.f_frsize
 }
 
 pub fn names_in(folder: &Path) -> Vec<String> {

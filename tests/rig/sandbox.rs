@@ -48,10 +48,19 @@ impl Sandbox {
         self.mount_disk(name)
     }
 
-    /// An ext4 on which direct I/O has to come in whole 4 KiB sectors.
-    pub fn disk_of_large_sectors(&self, name: &str) -> PathBuf {
+    /// Mounts a tmpfs at `name`.
+    pub fn memory(&self, name: &str, size: u64) -> PathBuf {
+        let point = self.path(name);
+        sh!("mount", "--mkdir", "-t", "tmpfs", format!("-osize={size}"), "none", point);
+        point
+    }
+
+    /// An ext4 or xfs on which direct I/O has to come in whole 4 KiB sectors.
+    pub fn disk_of_large_sectors(&self, name: &str, filesystem: &str) -> PathBuf {
         let (disk, point) = (self.path(&format!("{name}.disk")), self.path(name));
-        sh!("mkfs.ext4", "-q", "-b4096", disk, "1G");
+        File::create(&disk).unwrap().set_len(1024 * MIB).unwrap();
+        let sectors = if filesystem == "xfs" { "-ssize=4096" } else { "-b4096" };
+        sh!(format!("mkfs.{filesystem}"), "-q", sectors, disk);
         sh!("mount", "--mkdir", sh!("losetup", "--find", "--show", "--sector-size=4096", disk), point);
         point
     }

@@ -51,6 +51,7 @@ pub struct Claim {
     pub nodes: std::collections::HashMap<String, Csi>,
     kind: String,
     mode: Mode,
+    flags: Vec<&'static str>,
     kubelet: PathBuf,
     /// The node to use the volume on, if its topology names none.
     user: String,
@@ -67,6 +68,7 @@ impl Claim {
             nodes: Default::default(),
             kind,
             mode,
+            flags: Vec::new(),
             kubelet: sandbox.path("kubelet"),
             user: NODE.into(),
         }
@@ -74,6 +76,11 @@ impl Claim {
 
     pub fn kind(self, kind: &str) -> Self {
         Self { kind: kind.into(), ..self }
+    }
+
+    /// The mount options of its class.
+    pub fn mounted_with(self, flags: &[&'static str]) -> Self {
+        Self { flags: flags.into(), ..self }
     }
 
     pub fn used_on(self, node: &str) -> Self {
@@ -125,7 +132,7 @@ impl Claim {
 
     pub fn try_create(&self) -> Outcome<Volume> {
         let mut request = self.request.clone();
-        request.volume_capabilities.push(capability(&self.kind, self.mode, &[]));
+        request.volume_capabilities.push(capability(&self.kind, self.mode, &self.flags));
         let made = call!(self.csi, controller.create_volume(request))?.volume.unwrap();
         assert_eq!(made.content_source, self.request.volume_content_source);
         let node = made.accessible_topology[0].segments.get("bowline.csi/node").unwrap_or(&self.user);
@@ -154,7 +161,7 @@ impl Claim {
             size,
             kind: self.kind.clone(),
             mode: self.mode,
-            flags: Vec::new(),
+            flags: self.flags.clone(),
             secrets: vec![("passphrase", PASSPHRASE)],
             staging: folder.join("staging"),
             target: folder.join("target"),
@@ -313,6 +320,13 @@ impl Volume {
             ..Default::default()
         };
         Ok(call!(self.node, node.node_get_volume_stats(request))?.usage)
+    }
+
+    /// The reason that the volume is unwell, as its node gives it, or nothing.
+    pub fn ailment(&self) -> String {
+        let request = NodeGetVolumeHealthRequest { volume_id: self.id.clone(), ..Default::default() };
+        let mut health = call!(self.node, node.node_get_volume_health(request)).unwrap().volume_health.unwrap();
+        health.health_statuses.pop().map(|entry| entry.reason).unwrap_or_default()
     }
 
     /// The size, and the nodes that it is attached to.

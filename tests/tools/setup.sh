@@ -58,7 +58,7 @@ for purpose; do
     driver) rust; packages xfsprogs e2fsprogs btrfs-progs util-linux mount ;;
     lint) rust; packages shellcheck; conda_tools helm kubernetes-helm actionlint ;;
     tests)
-      packages attr bindfs busybox-static ceph-{fuse,mds,mgr,mon,osd} cryptsetup-bin fio git glusterfs-server iproute2 nfs-kernel-server postgresql procps prometheus qemu-system-x86 strace xz-utils
+      packages attr bindfs busybox-static ceph-{fuse,mds,mgr,mon,osd} cryptsetup-bin fio git glusterfs-server iproute2 nfs-kernel-server postgresql procps prometheus qemu-system-x86 qemu-utils strace xz-utils
       command -v go >/dev/null || packages golang-go
       guest_kernel
       ;;

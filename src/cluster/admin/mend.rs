@@ -1,36 +1,19 @@
-//! Repair, undelete and export, each passed to the node that has the image.
+//! Undelete and export, each passed to the node that has the image.
 
-use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
-use tonic::{Code, Status};
+use tonic::Status;
 
 use super::proto::Piece;
 use super::{Unclaimed, from_json};
 use crate::cluster::peer::ask;
-use crate::cluster::proto::{Chunk, ImageRequest, PullRequest, RepairRequest};
+use crate::cluster::proto::{Chunk, ImageRequest, PullRequest};
 use crate::cluster::{Cluster, Error, Peer, Reach, Result};
 use crate::pool::{ImageId, Record};
-use crate::volume::{self, Repair, Scope};
-
-/// Kubelet keeps trying to mount a damaged volume, and each try has its turn for a moment.
-const REPAIR_ATTEMPTS: usize = 20;
+use crate::volume::{self, Scope};
 
 impl Cluster {
-    pub(super) async fn repair(&self, id: ImageId, secrets: HashMap<String, String>) -> Result<Repair> {
-        let mut attempts = 1..REPAIR_ATTEMPTS;
-        loop {
-            let peer = self.locate_holder(id).await?;
-            match ask!(peer, repair, RepairRequest { id: id.to_string(), secrets: secrets.clone() }).await {
-                Err(error) if error.is(Code::Aborted) && attempts.next().is_some() => {}
-                outcome => return from_json(&outcome?.json),
-            }
-            tokio::time::sleep(Duration::from_millis(250)).await;
-        }
-    }
-
     pub(super) async fn undelete(&self, given: &str) -> Result<Unclaimed> {
         let image = self.only_one(Scope::Deleted, given).await?.ok_or_else(|| Error::NotKept(given.into()))?;
         // Its own pool can tell an undelete that was cut off from another volume.

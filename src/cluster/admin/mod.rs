@@ -3,6 +3,7 @@
 mod check;
 mod import;
 mod mend;
+mod repair;
 mod survey;
 
 use std::sync::Arc;
@@ -16,6 +17,8 @@ use tonic::{Code, Request, Response, Status};
 use tracing::Instrument;
 
 pub use self::import::NodeAdminService;
+use self::repair::RepairOrder;
+pub use self::repair::Repaired;
 use super::kubernetes::PoolNote;
 use super::wire::{from_json, to_json};
 use super::{Cluster, Error, Located, Reach, Result, Tls};
@@ -217,8 +220,9 @@ impl proto::admin_server::Admin for AdminService {
     }
 
     async fn repair(&self, request: Request<proto::RepairRequest>) -> Reply<proto::Report> {
-        let proto::RepairRequest { given, secrets } = request.into_inner();
-        report(&self.cluster.repair(self.cluster.resolve(&given).await?.image.id, secrets).await?)
+        let proto::RepairRequest { given, secrets, is_confirmed, description } = request.into_inner();
+        let order = RepairOrder { secrets, description: from_json(&description)?, is_confirmed };
+        report(&self.cluster.repair(&given, order).await?)
     }
 
     async fn undelete(&self, request: Request<proto::Subject>) -> Reply<proto::Report> {

@@ -27,6 +27,14 @@ impl Cluster {
                 tracing::debug!(%id, %error, "a move is not settled yet");
             }
         }
+        // An image that was deleted while the pool that made it was away has left its mark there. A search that
+        // finds the image nowhere removes the mark.
+        let departed = report.pools.iter().flat_map(|pool| &pool.travellers.departed);
+        for id in departed.filter(|id| self.members.pool_of(**id) == id.pool) {
+            if self.find(*id).await.is_err_and(|error| error.is(Code::Unavailable)) {
+                break;
+            }
+        }
     }
 
     /// Deals with the copy in transit that a node has.
