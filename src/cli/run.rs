@@ -50,7 +50,7 @@ pub async fn serve(server: &ServerFlags, node: &NodeFlags, stop: CancellationTok
             ControllerService { cluster: Cluster::of_one(Arc::clone(&node)).await?, attaches: server.attach };
         Scraped { node: Some(Arc::clone(&node)), tls: None }.serve_on(server.metrics_address).await?;
         let services = Services { controller: Some(controller), node: Some(NodeService { node }), tls: None };
-        Ok(services.serve(socket, stop.cancelled()).await?)
+        Ok(services.serve(socket, &stop).await?)
     })
     .await
 }
@@ -67,9 +67,9 @@ pub async fn node(
         let listener = TcpListener::bind(listen).await.doing(format_args!("listen on {listen}"))?;
         tracing::info!(address = %listener.local_addr()?, "listening for peers");
         Scraped { node: Some(Arc::clone(&node)), tls: Some(Arc::clone(&tls)) }.serve_on(server.metrics_address).await?;
-        let peers = serve_peers(Arc::clone(&node), listener, tls, stop.cancelled());
+        let peers = serve_peers(Arc::clone(&node), listener, tls, &stop);
         let services = Services { controller: None, node: Some(NodeService { node }), tls: None };
-        Ok(tokio::try_join!(peers, services.serve(socket, stop.cancelled())).map(drop)?)
+        Ok(tokio::try_join!(peers, services.serve(socket, &stop)).map(drop)?)
     })
     .await
 }
@@ -94,9 +94,14 @@ pub async fn controller(
     Scraped { node: None, tls: Some(Arc::clone(&tls)) }.serve_on(server.metrics_address).await?;
     let socket = Socket::bind(&path)?;
     tracing::info!(version = env!("CARGO_PKG_VERSION"), socket = ?path, "serving");
-    let controller = Some(ControllerService { cluster, attaches: server.attach });
+    let controller = Some(ControllerService { cluster: Arc::clone(&cluster), attaches: server.attach });
     let services = Services { controller, node: None, tls: Some(tls) };
-    Ok(services.serve(socket, stop.cancelled()).await?)
+    let stopped = stop.clone().cancelled_owned();
+    tokio::spawn(async move {
+        stopped.await;
+        cluster.stop();
+    });
+    Ok(services.serve(socket, &stop).await?)
 }
 
 async fn with_node(

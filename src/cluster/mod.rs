@@ -3,6 +3,7 @@
 pub mod admin;
 mod attachment;
 mod ballots;
+mod calls;
 pub mod certificates;
 mod codes;
 mod decisions;
@@ -33,7 +34,9 @@ mod wire;
 use std::sync::{Arc, OnceLock};
 
 use tokio::sync::{Notify, Semaphore};
+use tokio_util::sync::CancellationToken;
 
+pub use calls::Calls;
 pub use error::{Error, Result};
 pub use kubernetes::{Kubernetes, is_object_name, manifests};
 pub use listing::{Cursor, Page};
@@ -61,6 +64,7 @@ pub struct Cluster {
     /// Wakes the steward when an image has moved, or is to.
     changed: Notify,
     held_calls: Semaphore,
+    stopping: CancellationToken,
     /// Shared by moves by hand, to keep the sweep off their PVs.
     replacing: tokio::sync::RwLock<()>,
     /// The target of each move that this process is driving.
@@ -77,10 +81,24 @@ impl Cluster {
             steward,
             changed,
             held_calls: Semaphore::new(moves::MOST_HELD_CALLS),
+            stopping: CancellationToken::new(),
             replacing,
             move_targets,
             groups_under_way,
         }
+    }
+
+    /// Ends the calls that only wait for nodes to copy data, now and from now on.
+    pub fn stop(&self) {
+        self.stopping.cancel();
+    }
+
+    /// Waits for work that the nodes go on with by themselves, and that a repeated call takes up again.
+    async fn unless_stopping<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        self.stopping.run_until_cancelled(work).await.unwrap_or_else(|| {
+            let message = "the controller is stopping; the nodes go on copying, so repeat the call".into();
+            Err(Error::Refused { code: tonic::Code::Unavailable, message })
+        })
     }
 }
 

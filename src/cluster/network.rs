@@ -7,12 +7,13 @@ use futures::StreamExt;
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpListener;
 use tokio_stream::wrappers::TcpListenerStream;
+use tokio_util::sync::CancellationToken;
 use tonic::transport::{Channel, Endpoint, Server};
 
-use super::LogLayer;
 use super::proto::peer_server::PeerServer;
 use super::service::PeerService;
 use super::tls::Tls;
+use super::{Calls, LogLayer};
 use crate::volume::Node;
 
 pub const DEFAULT_PEER_PORT: u16 = 7443;
@@ -48,7 +49,7 @@ pub async fn serve_peers(
     node: Arc<Node>,
     listener: TcpListener,
     tls: Arc<Tls>,
-    stop: impl Future<Output = ()>,
+    stop: &CancellationToken,
 ) -> Result<(), tonic::transport::Error> {
     let handshakes = TcpListenerStream::new(listener).map(|stream| async {
         let stream = stream?;
@@ -57,11 +58,13 @@ pub async fn serve_peers(
     });
     let connections =
         handshakes.buffer_unordered(HANDSHAKES_AT_ONCE).filter(|outcome| std::future::ready(outcome.is_ok()));
-    Server::builder()
+    let calls = Calls::default();
+    let server = Server::builder()
         .http2_keepalive_interval(Some(PING_INTERVAL * 5))
         .http2_keepalive_timeout(Some(PING_LIMIT))
+        .layer(calls.clone())
         .layer(LogLayer)
         .add_service(PeerServer::new(PeerService::new(node, Some(Arc::clone(&tls)))))
-        .serve_with_incoming_shutdown(connections, stop)
-        .await
+        .serve_with_incoming_shutdown(connections, stop.cancelled());
+    calls.drive(server, stop).await
 }

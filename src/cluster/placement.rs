@@ -141,6 +141,7 @@ impl Cluster {
         origin: Option<proto::create_request::Origin>,
     ) -> Result<Located> {
         self.note_pools(peer).await?;
+        let is_copy = origin.is_some();
         let request = proto::CreateRequest {
             pool: pool.to_string(),
             name: spec.name.clone(),
@@ -153,7 +154,8 @@ impl Cluster {
             mount_flags: spec.mount_flags.clone(),
             origin,
         };
-        peer.located(ask!(peer, create, request).await?)
+        let create = ask!(peer, create, request);
+        peer.located(if is_copy { self.unless_stopping(create).await? } else { create.await? })
     }
 
     /// The nodes that `locality` wants. One that has not yet told its name may be among them.

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use rustix::fs::Mode;
 use tokio::net::{UnixListener, UnixSocket};
 use tokio_stream::wrappers::UnixListenerStream;
+use tokio_util::sync::CancellationToken;
 
 use super::groups::GroupService;
 use super::identity::IdentityService;
@@ -22,7 +23,7 @@ use super::{ControllerService, NodeService};
 use crate::cluster::admin::proto::admin_server::AdminServer;
 use crate::cluster::admin::proto::node_admin_server::NodeAdminServer;
 use crate::cluster::admin::{AdminService, NodeAdminService};
-use crate::cluster::{LogLayer, Tls};
+use crate::cluster::{Calls, LogLayer, Tls};
 use crate::os::if_exists;
 
 /// A larger request is refused by its length prefix, unread. This holds the topology of 5,000 nodes.
@@ -104,7 +105,7 @@ pub struct Services {
 
 impl Services {
     /// Serves until `stop`, and then finishes the calls under way.
-    pub async fn serve(self, socket: Socket, stop: impl Future<Output = ()>) -> Result<(), tonic::transport::Error> {
+    pub async fn serve(self, socket: Socket, stop: &CancellationToken) -> Result<(), tonic::transport::Error> {
         let Socket { listener, file: _file } = socket;
         let cluster = self.controller.as_ref().map(|controller| &controller.cluster);
         let groups = cluster.cloned().map(|cluster| GroupControllerServer::new(GroupService { cluster }));
@@ -113,7 +114,9 @@ impl Services {
         let node_admin =
             self.node.as_ref().map(|own| NodeAdminServer::new(NodeAdminService { node: Arc::clone(&own.node) }));
         let controller = self.controller.map(ControllerServer::new);
-        tonic::transport::Server::builder()
+        let calls = Calls::default();
+        let server = tonic::transport::Server::builder()
+            .layer(calls.clone())
             .layer(LogLayer)
             .add_service(IdentityServer::new(IdentityService).max_decoding_message_size(LARGEST_REQUEST))
             .add_optional_service(controller.map(|service| service.max_decoding_message_size(LARGEST_REQUEST)))
@@ -124,7 +127,7 @@ impl Services {
             .add_optional_service(metadata.map(|service| service.max_decoding_message_size(LARGEST_REQUEST)))
             .add_optional_service(admin.map(|service| service.max_decoding_message_size(LARGEST_REQUEST)))
             .add_optional_service(node_admin.map(|service| service.max_decoding_message_size(LARGEST_REQUEST)))
-            .serve_with_incoming_shutdown(UnixListenerStream::new(listener), stop)
-            .await
+            .serve_with_incoming_shutdown(UnixListenerStream::new(listener), stop.cancelled());
+        calls.drive(server, stop).await
     }
 }

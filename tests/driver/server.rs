@@ -2,12 +2,15 @@
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
+use crate::rig::client::Outcome;
 use crate::rig::server::bowline;
+use crate::rig::split::Split;
 use crate::rig::{Code, Csi, MIB, Rig, Sandbox, Server, Volume, eventually, refused};
 use crate::{cmd, sh};
 
@@ -236,4 +239,76 @@ fn oversized_requests_are_refused() {
     refused(rig.claim(&"n".repeat(2 << 20)).try_create(), Code::OutOfRange, "too large");
     rig.assert_nothing_left();
     assert!(rig.server.log().len() < 5000);
+}
+
+/// Stops a server, which must end by itself and not because its time to drain ran out.
+#[track_caller]
+fn assert_drains(server: &mut Server) {
+    assert!(server.stop().success());
+    assert!(!server.log().contains("calls still under way"), "{}", server.log());
+}
+
+#[test]
+fn sigterm_does_not_wait_for_idle_connections() {
+    let mut split = Split::start(Sandbox::with_network(), &[]);
+    split.claim("one").kind("raw").size(MIB).on("node-a").create();
+    let connect = |server: &Server| {
+        let idle = UnixStream::connect(&server.socket).unwrap();
+        // Connections are accepted in order, so the idle one has been when this call is answered.
+        let deaf = Csi::new(&server.socket);
+        deaf.probe().unwrap();
+        (idle, deaf)
+    };
+    let _connections = [&split.controller, &split.nodes[0]].map(connect);
+    // Its connection to the peer port stays open, and answers nothing.
+    split.controller.signal(Signal::SIGSTOP);
+    assert_drains(&mut split.nodes[0]);
+    split.controller.signal(Signal::SIGCONT);
+    assert_drains(&mut split.controller);
+}
+
+#[test]
+fn a_call_under_way_at_sigterm_gets_its_answer() {
+    let mut rig = Rig::new();
+    let gate = Gate::new(&mut rig);
+    let volume = rig.claim("slow").create();
+    volume.attach().unwrap();
+    let _idle = UnixStream::connect(&rig.server.socket).unwrap();
+    std::thread::scope(|scope| {
+        let stage = scope.spawn(|| volume.stage());
+        gate.reached();
+        rig.server.signal(Signal::SIGTERM);
+        eventually("the socket to close", || UnixStream::connect(&rig.server.socket).err());
+        gate.open();
+        stage.join().unwrap().unwrap();
+    });
+    assert_drains(&mut rig.server);
+}
+
+#[test]
+fn a_stopping_controller_lets_go_of_calls_that_wait_for_a_transfer() {
+    let mut split = Split::start(Sandbox::with_network(), &[]);
+    let volume = split.claim("one").kind("raw").size(16 * MIB).follows().on("node-a").up();
+    volume.write(1).unwrap();
+    volume.down();
+    let restore = split.claim("copy").kind("raw").size(16 * MIB).on("node-b").from(&volume.snapshot("snap").unwrap());
+    let there = split.on(1, &volume);
+    let calls: [&(dyn Fn() -> Outcome + Sync); 2] = [&|| restore.try_create().map(drop), &|| there.attach().map(drop)];
+    for call in calls {
+        let failpoint = split.nodes[1].failpoint.clone();
+        fs::write(&failpoint, "hold 0").unwrap();
+        std::thread::scope(|scope| {
+            let held = scope.spawn(call);
+            eventually("the copy to begin", || fs::read_to_string(&failpoint).ok()?.starts_with("held").then_some(()));
+            split.controller.signal(Signal::SIGTERM);
+            refused(held.join().unwrap(), Code::Unavailable, "the controller is stopping");
+        });
+        assert_drains(&mut split.controller);
+        fs::remove_file(failpoint).unwrap();
+        split.controller.restart();
+        eventually("the repeated call", || call().ok());
+    }
+    there.up();
+    there.assert_holds(1);
+    restore.up().assert_holds(1);
 }

@@ -144,8 +144,10 @@ impl Cluster {
                     };
                     self.ship(record, &taker, view.as_ref(), steps).await
                 };
-                if let Err(error) = shipped.await {
-                    steps.remark(&describe(record), &format!("stays: {error}"));
+                match shipped.await {
+                    Err(error) if self.stopping.is_cancelled() => return Err(error),
+                    Err(error) => steps.remark(&describe(record), &format!("stays: {error}")),
+                    Ok(_) => {}
                 }
             }
         }

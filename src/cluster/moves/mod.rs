@@ -111,7 +111,8 @@ impl Cluster {
                 }
             }
         };
-        let outcome = tokio::select! { outcome = self.send(route, is_ahead) => outcome, error = observe => Err(error) };
+        let send = self.unless_stopping(self.send(route, is_ahead));
+        let outcome = tokio::select! { outcome = send => outcome, error = observe => Err(error) };
         if outcome.as_ref().is_err_and(|error| !error.is(Code::Unavailable) && !error.is(Code::Aborted))
             && let Err(error) = self.abandon(*id, target).await
         {
