@@ -38,7 +38,7 @@ impl Cluster {
             }
             attached
         };
-        Ok(self.at_home(id, attach).await?.device)
+        Ok(self.not_found_if_lost(id, self.at_home(id, attach).await).await?.device)
     }
 
     /// Takes the out-of-service taint for an operator's word on the nodes that never confirmed. Gives whether any has it.

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use futures::future::join_all;
 use tonic::Code;
 
-use super::members::{GRACE, PATIENCE};
+use super::members::{GRACE, PATIENCE, gather};
 use super::peer::ask;
 use super::wire::parse;
 use super::{Cluster, Error, Peer, Result, proto};
@@ -46,6 +46,7 @@ impl Cluster {
 
     async fn second_guess(&self, id: ImageId, tried: PoolId, error: Error) -> Result<Arc<Peer>> {
         match error {
+            Error::Elsewhere(_) if self.members.is_shared(tried) => self.locate_afresh(tried).await,
             Error::Elsewhere(_) => self.trace(id).await,
             Error::Silent { .. } if self.members.all_of_pool(tried).len() > 1 => self.locate(tried).await,
             Error::Silent { .. } | Error::PoolOutOfReach { .. } if !self.whereabouts(id).await?.is_empty() => {
@@ -53,6 +54,14 @@ impl Cluster {
             }
             error => Err(error),
         }
+    }
+
+    /// Nothing moves out of a shared pool, so a node that points elsewhere has lost the pool since its last report.
+    async fn locate_afresh(&self, pool: PoolId) -> Result<Arc<Peer>> {
+        let peers = self.members.all_of_pool(pool);
+        let reports = peers.iter().map(|peer| self.describe(peer, None)).collect();
+        gather(reports, |report| report.as_ref().is_ok_and(|report| report.has(pool))).await;
+        self.locate(pool).await
     }
 
     /// The pools that an image is known to have moved to, or to be moving between. None, for most.
@@ -67,15 +76,22 @@ impl Cluster {
     /// On a pool that is gone for good there is nothing to do, and `outcome` becomes the default.
     /// So it does for an image that exists nowhere.
     pub(super) async fn unless_lost<T: Default>(&self, id: ImageId, outcome: Result<T>) -> Result<T> {
-        match outcome {
+        match self.not_found_if_lost(id, outcome).await {
             Err(error) if error.is(Code::NotFound) => Ok(T::default()),
-            Err(error)
-                if error.is(Code::Unavailable) && self.whereabouts(id).await.is_ok_and(|pools| pools.is_empty()) =>
-            {
-                self.unless_gone(id.pool, Err(error)).await
-            }
             outcome => outcome,
         }
+    }
+
+    /// Ends the wait for an image whose pool is gone for good. For one that has moved, the search does that.
+    pub(super) async fn not_found_if_lost<T>(&self, id: ImageId, outcome: Result<T>) -> Result<T> {
+        let is_lost = outcome.as_ref().is_err_and(|error| error.is(Code::Unavailable))
+            && self.whereabouts(id).await.is_ok_and(|pools| pools.is_empty())
+            && self.is_gone(id.pool).await.unwrap_or(false);
+        if !is_lost {
+            return outcome;
+        }
+        let message = format!("{} {id} is gone with its pool, which was retired or whose Node was deleted", id.kind);
+        Err(Error::Refused { code: Code::NotFound, message })
     }
 
     /// Searches for the copy that is present, and finishes a move that had got as far as the handover.
@@ -99,7 +115,11 @@ impl Cluster {
         let look = |pool| async move {
             let look = async {
                 let peer = self.locate(pool).await?;
-                let (copy, searched) = if peer.shares(pool) { return Ok(None) } else { peer.find_copy(id).await? };
+                if peer.shares(pool) {
+                    // Nothing moves into a shared pool. Of its own images, only a node's answer can say that one is gone.
+                    return if pool == id.pool { Err(Error::PoolOutOfReach { pool, clue: None }) } else { Ok(None) };
+                }
+                let (copy, searched) = peer.find_copy(id).await?;
                 if !searched.contains(&pool) {
                     return Err(Error::PoolOutOfReach { pool, clue: None });
                 }

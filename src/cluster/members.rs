@@ -94,6 +94,10 @@ impl Members {
         self.0.read().of_pool(pool).cloned().collect()
     }
 
+    pub fn is_shared(&self, pool: PoolId) -> bool {
+        self.0.read().by_node.values().any(|peer| peer.shares(pool))
+    }
+
     /// A peer that has reported the pool: one that serves it if there is any, and of those one that `is_near`.
     fn of_pool(&self, pool: PoolId, is_near: &impl Fn(&Peer) -> bool) -> Option<Arc<Peer>> {
         let routes = self.0.read();

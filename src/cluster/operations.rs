@@ -7,6 +7,7 @@ use tonic::Code;
 
 use super::peer::ask;
 use super::{Cluster, Error, Located, Peer, Result, proto};
+use crate::block::Limits;
 use crate::pool::{ImageId, PoolId};
 use crate::volume::{Ailment, Manner, Modification, Needs, SizeRange};
 
@@ -15,12 +16,13 @@ impl Cluster {
         let get = |peer: Arc<Peer>| async move {
             peer.located(ask!(peer, get, proto::ImageRequest { id: id.to_string() }).await?)
         };
-        self.at_home(id, get).await
+        self.not_found_if_lost(id, self.at_home(id, get).await).await
     }
 
     /// The node that knows a volume best. In a shared pool that is its holder, which alone can freeze it.
     pub(super) async fn locate_holder(&self, id: ImageId) -> Result<Arc<Peer>> {
-        self.nearest(self.locate(self.members.pool_of(id)).await?, id).await
+        let any = self.not_found_if_lost(id, self.locate(self.members.pool_of(id)).await).await?;
+        self.nearest(any, id).await
     }
 
     async fn nearest(&self, any: Arc<Peer>, id: ImageId) -> Result<Arc<Peer>> {
@@ -82,22 +84,32 @@ impl Cluster {
             let peer = self.nearest(peer, id).await?;
             ask!(peer, expand, proto::ExpandRequest { id: id.to_string(), size: Some(size.into()) }).await
         };
-        Ok(self.at_home(id, expand).await?.bytes)
+        Ok(self.not_found_if_lost(id, self.at_home(id, expand).await).await?.bytes)
     }
 
     /// Each node that holds the volume is told, since each has a device of its own.
     pub async fn modify(&self, id: ImageId, changes: Modification) -> Result<()> {
         let request = &proto::ModifyRequest { id: id.to_string(), parameters: changes.merged_into(&HashMap::new()) };
         let modify = |any: Arc<Peer>| async move {
+            let before = if any.shares(id.pool) { any.find_copy(id).await?.0 } else { None };
             ask!(any, modify, request.clone()).await?;
             let holders = ask!(any, get, proto::ImageRequest { id: id.to_string() }).await?.holders;
+            let mut told = vec![Arc::clone(&any)];
             for node in holders.iter().filter(|node| any.shares(id.pool) && **node != any.name()) {
                 let holder = self.node(node).await?;
-                ask!(holder, modify, request.clone()).await?;
+                match (ask!(holder, modify, request.clone()).await, &before) {
+                    // This refusal is final, so the caller takes it that nothing has changed.
+                    (Err(error), Some(before)) if error.is(Code::FailedPrecondition) => {
+                        return put_back(&told, id, before.record.limits).await.and(Err(error));
+                    }
+                    (outcome, _) => outcome?,
+                };
+                told.push(holder);
             }
             Ok(())
         };
-        self.at_home(id, |peer| async move { modify(self.nearest(peer, id).await?).await }).await
+        let modified = self.at_home(id, |peer| async move { modify(self.nearest(peer, id).await?).await }).await;
+        self.not_found_if_lost(id, modified).await
     }
 
     /// A volume whose pool cannot be reached is unwell, which is an answer and not an error.
@@ -123,4 +135,21 @@ impl Cluster {
         let request = &proto::ValidateRequest { id: id.to_string(), accesses, parameters, shared_pool, sector_size };
         Ok(self.at_home(id, |peer| async move { ask!(peer, validate, request.clone()).await }).await?.objection)
     }
+}
+
+/// Gives a volume its old limits again on these nodes.
+async fn put_back(peers: &[Arc<Peer>], id: ImageId, limits: Limits) -> Result<()> {
+    let Limits { read_iops, write_iops, read_bytes_per_second, write_bytes_per_second } = limits;
+    let parameters = [
+        ("readIops", read_iops),
+        ("writeIops", write_iops),
+        ("readBytesPerSecond", read_bytes_per_second),
+        ("writeBytesPerSecond", write_bytes_per_second),
+    ];
+    let parameters = parameters.map(|(key, limit)| (key.into(), limit.to_string())).into();
+    let request = proto::ModifyRequest { id: id.to_string(), parameters };
+    for peer in peers {
+        ask!(peer, modify, request.clone()).await?;
+    }
+    Ok(())
 }

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use futures::{Stream, StreamExt};
+use tonic::Code;
 
 use super::members::gather;
 use super::peer::ask;
@@ -49,7 +50,11 @@ impl Cluster {
             return Ok(spec);
         }
         let (id, name) = (spec.id(), decided_as(spec.id()));
-        let there = Locality { preferred: Some(topology_value(&self.locate(id.pool).await?.name())), allowed: None };
+        // A pool that is gone can take no name. The caller goes on, so that a group's other parts are cleared away.
+        let Some(home) = self.unless_gone(id.pool, self.locate(id.pool).await.map(Some)).await? else {
+            return Ok(spec);
+        };
+        let there = Locality { preferred: Some(topology_value(&home.name())), allowed: None };
         let pool = self.decide(&name, id.pool, &there).await?;
         if pool == id.pool {
             return Ok(spec);
@@ -84,7 +89,10 @@ impl Cluster {
 
     /// Gives `None` for an image that does not exist, or whose pool is gone for good.
     pub async fn find(&self, id: ImageId) -> Result<Option<Located>> {
-        self.unless_lost(id, self.get(id).await.map(Some)).await
+        match self.get(id).await {
+            Err(error) if error.is(Code::NotFound) => Ok(None),
+            found => found.map(Some),
+        }
     }
 
     pub async fn delete_snapshot(&self, id: ImageId) -> Result<()> {

@@ -5,7 +5,7 @@ use tonic::{Request, Status};
 use super::proto::controller_service_capability::{self as capability, rpc::Type as Rpc};
 use super::proto::{self, controller_server::Controller};
 use super::render::{self, signed};
-use super::{Reply, parse, reply};
+use super::{Reply, codes, parse, reply};
 use crate::cluster::Cluster;
 use crate::pool::{ImageId, Kind};
 use crate::volume::{Attachment, Manner, Mode, Needs, Parameters, SizeRange, SnapshotSpec, VolumeSpec};
@@ -115,7 +115,7 @@ impl Controller for ControllerService {
         let id = parse::volume_id(&request.volume_id)?;
         let range = parse::size_range(request.capacity_range)?;
         parse::required("capacity_range", (range != SizeRange::default()).then_some(()))?;
-        let size = self.cluster.expand(id.existing()?, range).await?;
+        let size = self.cluster.expand(id.existing()?, range).await.map_err(codes::of_expansion)?;
         reply(proto::ControllerExpandVolumeResponse {
             capacity_bytes: signed(range.reported(size)),
             node_expansion_required: true,
@@ -129,7 +129,7 @@ impl Controller for ControllerService {
         let request = request.get_ref();
         let id = parse::volume_id(&request.volume_id)?;
         let changes = parse::mutable_parameters(&request.mutable_parameters)?;
-        self.cluster.modify(id.existing()?, changes).await?;
+        self.cluster.modify(id.existing()?, changes).await.map_err(codes::of_modification)?;
         reply(proto::ControllerModifyVolumeResponse {})
     }
 
@@ -217,7 +217,11 @@ impl Controller for ControllerService {
         let name = parse::name(&request.name)?;
         let source = parse::GivenId::new(Kind::Volume, "source_volume_id", &request.source_volume_id)?;
         let max_freeze = parse::max_freeze(&request.parameters)?;
-        let taken = self.cluster.snapshot(SnapshotSpec::of(source.existing()?, name), max_freeze).await?;
+        let taken = self
+            .cluster
+            .snapshot(SnapshotSpec::of(source.existing()?, name), max_freeze)
+            .await
+            .map_err(codes::of_snapshot)?;
         reply(proto::CreateSnapshotResponse { snapshot: Some(render::snapshot(&taken)) })
     }
 

@@ -7,7 +7,7 @@ use tracing::Instrument;
 use super::parse::{self, GivenId};
 use super::proto::group_controller_service_capability::{self as capability, rpc::Type as Rpc};
 use super::proto::{self, group_controller_server::GroupController};
-use super::{Reply, render, reply};
+use super::{Reply, codes, render, reply};
 use crate::cluster::{Cluster, Located};
 use crate::pool::{GroupId, ImageId, Kind};
 
@@ -67,7 +67,7 @@ impl GroupController for GroupService {
         let work = tokio::spawn(
             async move { cluster.snapshot_group(&own_name, &sources, max_freeze).await }.in_current_span(),
         );
-        let members = work.await.map_err(|error| Status::internal(error.to_string()))??;
+        let members = work.await.map_err(|error| Status::internal(error.to_string()))?.map_err(codes::of_snapshot)?;
         reply(proto::CreateVolumeGroupSnapshotResponse { group_snapshot: render_group(GroupId::of(&name), &members) })
     }
 

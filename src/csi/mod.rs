@@ -1,5 +1,6 @@
 //! The CSI services: protobuf to domain types and back, and nothing else.
 
+mod codes;
 mod controller;
 mod groups;
 mod identity;

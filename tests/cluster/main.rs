@@ -35,6 +35,7 @@ fn on_a_cluster_of_two_nodes() {
         volumes::every_kind_works_on_both_nodes,
         volumes::pods_get_what_their_specs_ask_for,
         volumes::claims_grow_report_usage_and_go_where_there_is_room,
+        volumes::a_claim_that_asked_for_too_much_can_be_corrected,
         operating::the_manuals_class_and_claim_work,
         operating::the_resizer_applies_an_attributes_class,
         snapshots::snapshots_and_clones_are_restored_on_the_other_node,

@@ -121,3 +121,21 @@ pub fn claims_grow_report_usage_and_go_where_there_is_room(cluster: &mut Kuberne
     super::failures::assert_still_writing(cluster, "growing");
     assert_eq!(cluster.items(PODS).len(), 2);
 }
+
+pub fn a_claim_that_asked_for_too_much_can_be_corrected(cluster: &mut Kubernetes) {
+    let path = format!("{CLAIMS}/greedy");
+    let ask_for = |size: &str| {
+        let change = json!({"spec": {"resources": {"requests": {"storage": size}}}});
+        cluster.kubectl(&["patch", "pvc", "greedy", "-p", &change.to_string()]);
+    };
+    cluster.create([claim("greedy", "bowline", "300Mi"), pod("greedy", "greedy", "node-a")]);
+    cluster.running("greedy");
+    ask_for("100Gi");
+    cluster.wait_for(&path, |claim| {
+        claim["status"]["allocatedResourceStatuses"]["storage"] == "ControllerResizeInfeasible"
+    });
+    cluster.wait_for_event("greedy", "has room for");
+    ask_for("400Mi");
+    cluster.wait_for(&path, |claim| claim["status"]["capacity"]["storage"] == "400Mi");
+    assert_eq!(cluster.volume_of("greedy")["spec"]["capacity"]["storage"], "400Mi");
+}

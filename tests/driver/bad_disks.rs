@@ -54,7 +54,7 @@ fn something_else_fills_the_disk() {
         );
         write_synced(&thick.target, &noise(1, 64 * MIB)).unwrap();
         write_synced(&thin.target, &noise(1, 64 * MIB)).unwrap_err();
-        refused(thick.snapshot("snap"), Code::ResourceExhausted, "has room for");
+        refused(thick.snapshot("snap"), Code::FailedPrecondition, "has room for");
         assert_the_good_pool_works(&rig);
 
         fs::remove_file(filler).unwrap();
@@ -70,7 +70,7 @@ fn thin_volumes_reach_the_reserve() {
     write_synced(&volume.target, &noise(1, rig.room(&[]) + 80 * MIB)).unwrap();
     assert_eq!([health(&volume), pool_health(&rig).concat()], ["PoolShortOfSpace"; 2]);
     refused(rig.claim("two").thin().size(MIB).try_create(), Code::ResourceExhausted, "has room for 0 B");
-    refused(volume.expand(GIB), Code::ResourceExhausted, "has room for 0 B");
+    refused(volume.expand(GIB), Code::OutOfRange, "has room for 0 B");
     sh!("blkdiscard", "--force", volume.target);
     eventually("health", || health(&volume).is_empty().then_some(()));
     rig.claim("two").thin().size(MIB).create();

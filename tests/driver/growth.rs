@@ -123,7 +123,7 @@ fn growth_that_does_not_fit_changes_nothing() {
     let rig = Rig::on_disk("xfs", GIB, &[]);
     let volume = rig.claim("one").up();
     let room = rig.room(&[]);
-    refused(volume.expand(GIB), Code::ResourceExhausted, "has room for");
+    refused(volume.expand(GIB), Code::OutOfRange, "has room for");
     assert_eq!((volume.get().unwrap().0, rig.image(&volume).metadata().unwrap().len()), (volume.size, volume.size));
     assert_eq!(rig.room(&[]), room);
     assert_eq!(volume.expand(volume.size + room).unwrap(), volume.size + room);

@@ -153,7 +153,7 @@ fn bad_limits_and_those_that_a_node_cannot_enforce_are_refused() {
     ] {
         refused(volume.modify(&[(key, value)]), Code::InvalidArgument, words);
     }
-    refused(volume.modify(&[("readIops", "50")]), Code::FailedPrecondition, "cannot enforce");
+    refused(volume.modify(&[("readIops", "50")]), Code::InvalidArgument, "cannot enforce");
     volume.down();
     volume.up();
     volume.down();

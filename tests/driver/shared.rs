@@ -6,9 +6,12 @@ use std::time::Duration;
 
 use bowline_csi::block::copy::Buffer;
 use bowline_csi::csi::proto::NodeGetInfoRequest;
+use nix::sys::signal::Signal;
 
+use crate::rig::client::Outcome;
 use crate::rig::server::bowline;
 use crate::rig::share::Share;
+use crate::rig::split::{NODES, Split};
 use crate::rig::volume::Mode;
 use crate::rig::{Code, GIB, KINDS, MIB, Rig, Sandbox, Volume, eventually, noise, refused, sanity};
 use crate::{call, cmd, sh};
@@ -271,4 +274,67 @@ fn a_pool_is_either_local_or_shared_and_is_named_once() {
         let said = String::from_utf8_lossy(&output.stderr);
         assert!(!output.status.success() && said.contains(words), "{flags}: {said}");
     }
+}
+
+/// The Nth node's plugin restarts while its export shows an empty folder. The controller has yet to hear of that.
+fn restart_on_an_empty_export(split: &mut Split, index: usize) {
+    split.nodes[index].kill();
+    sh!("mount", "-t", "tmpfs", "none", split.sandbox.path(NODES[index]));
+    split.nodes[index].restart();
+}
+
+#[test]
+fn a_node_that_sees_an_empty_export_does_not_make_images_count_as_gone() {
+    let mut split = Share::Folder.split();
+    let volume = split.claim("one").kind("raw").size(MIB).create();
+    let snapshot = volume.snapshot("snap").unwrap();
+    volume.attach().unwrap();
+    let csi = split.controller.csi.clone();
+    let calls: [&dyn Fn() -> Outcome; 4] =
+        [&|| volume.get().map(drop), &|| volume.detach(), &|| volume.delete(), &|| csi.delete_snapshot(&snapshot)];
+    for call in calls {
+        split.controller.restart();
+        eventually("both nodes to be known", || csi.list().ok());
+        // No heartbeat must tell the controller before the call does.
+        split.controller.signal(Signal::SIGSTOP);
+        (0..2).for_each(|index| restart_on_an_empty_export(&mut split, index));
+        split.controller.signal(Signal::SIGCONT);
+        refused(call(), Code::Unavailable, "");
+        for (node, name) in split.nodes.iter_mut().zip(NODES) {
+            node.kill();
+            sh!("umount", split.sandbox.path(name));
+            node.restart();
+        }
+    }
+
+    split.controller.restart();
+    eventually("both nodes to be known", || csi.list().ok());
+    restart_on_an_empty_export(&mut split, 1);
+    for call in calls {
+        eventually("the other node to do it", || {
+            call().inspect_err(|status| assert_eq!(status.code(), Code::Unavailable)).ok()
+        });
+    }
+    assert_eq!(split.files("node-a"), [""; 0]);
+    split.sandbox.assert_no_volumes();
+}
+
+#[test]
+fn limits_that_one_holder_cannot_enforce_are_taken_back_from_all() {
+    let (sandbox, _) = Share::Folder.make();
+    let io_max = sandbox.path("io.max");
+    fs::write(&io_max, "").unwrap();
+    let able = format!("--pod-cgroup={}", sandbox.root().display());
+    let split = Split::start_with(sandbox, "--shared-pool", [&[&able], &["--pod-cgroup=/nowhere"]]).insistent();
+    let volume = split.claim("one").kind("raw").mode(Mode::MultiNodeMultiWriter).size(MIB).create();
+    let holders = [0, 1].map(|index| split.on(index, &volume));
+    holders.iter().for_each(|holder| drop(holder.up()));
+    // The nodes take turns at being asked first.
+    eventually("the able node to be asked first", || {
+        refused(volume.modify(&[("readIops", "50")]), Code::InvalidArgument, "cannot enforce");
+        holders[1].down();
+        holders[1].up();
+        fs::read_to_string(&io_max).unwrap().contains("riops=").then_some(())
+    });
+    assert!(fs::read_to_string(&io_max).unwrap().contains("riops=max"));
 }

@@ -246,7 +246,7 @@ fn a_snapshot_that_could_starve_a_thick_volume_is_refused() {
 
         let filler = rig.claim("filler").kind("raw").size(rig.room(&[])).create();
         rewrite(2);
-        refused(volume.snapshot("second"), Code::ResourceExhausted, "has room for");
+        refused(volume.snapshot("second"), Code::FailedPrecondition, "has room for");
         rig.delete_snapshot(&first).unwrap();
         filler.delete().unwrap();
         assert!(rig.room(&[]).abs_diff(before) <= 2 * MIB, "{pool}");
@@ -269,7 +269,7 @@ fn a_backup_reads_a_snapshot_through_a_read_only_claim_that_reserves_no_room() {
         reader.assert_holds(1);
         reader.write(2).unwrap_err();
         reader.down();
-        refused(reader.expand(GIB), Code::FailedPrecondition, "only to be read");
+        refused(reader.expand(GIB), Code::OutOfRange, "only to be read");
         let insistent = Volume { mode: Mode::SingleNodeWriter, ..reader };
         insistent.up();
         insistent.write(2).unwrap_err();
@@ -285,7 +285,7 @@ fn thin_volumes_cannot_be_promised_what_a_snapshotted_thick_one_needs() {
     write_synced(&volume.target, &noise(1, 64 * MIB)).unwrap();
     let claim = rig.claim("thin").thin().size(GIB);
     let thin = claim.create();
-    refused(volume.snapshot("snap"), Code::ResourceExhausted, "has room for");
+    refused(volume.snapshot("snap"), Code::FailedPrecondition, "has room for");
     thin.delete().unwrap();
     volume.snapshot("snap").unwrap();
     refused(claim.try_create(), Code::ResourceExhausted, "has room for");

@@ -88,7 +88,7 @@ fn thin_promises_stop_at_the_overcommit_ratio_also_after_a_restart() {
     let volume = rig.claim("one").thin().size(2 * thick).create();
     rig.server.restart();
     refused(rig.claim("two").thin().size(2 * thick).try_create(), Code::ResourceExhausted, "has room for");
-    refused(volume.expand(4 * thick), Code::ResourceExhausted, "has room for");
+    refused(volume.expand(4 * thick), Code::OutOfRange, "has room for");
     assert!(rig.room(&[]).abs_diff(thick / 3) <= 2 * MIB, "thick volumes must leave thin ones their share");
     volume.delete().unwrap();
     rig.claim("two").thin().size(2 * thick).create();
