@@ -31,6 +31,7 @@ struct Routes {
     /// Every pool ever seen, and the nodes where it last was. Only a shared pool has several.
     homes: BTreeMap<PoolId, Vec<String>>,
     rotation: AtomicUsize,
+    retired: HashSet<PoolId>,
     /// The images that are not in the pools that their ids name, and where they were last known to be.
     guests: HashMap<ImageId, PoolId>,
     /// The volumes that an operator has sent ahead, and the nodes that they are to go to.
@@ -98,6 +99,15 @@ impl Members {
         self.0.read().by_node.values().any(|peer| peer.shares(pool))
     }
 
+    /// Stops using these pools, and lets any others back in.
+    pub fn set_retired(&self, pools: HashSet<PoolId>) {
+        let mut routes = self.0.write();
+        for pool in &pools {
+            routes.of_pool(*pool).for_each(|peer| peer.strike(*pool));
+        }
+        routes.retired = pools;
+    }
+
     /// A peer that has reported the pool: one that serves it if there is any, and of those one that `is_near`.
     fn of_pool(&self, pool: PoolId, is_near: &impl Fn(&Peer) -> bool) -> Option<Arc<Peer>> {
         let routes = self.0.read();
@@ -151,6 +161,11 @@ impl Members {
         }
         for pool in &mut report.pools {
             let Some(id) = pool.id else { continue };
+            // It may have been retired while the report was being vetted.
+            if routes.retired.contains(&id) {
+                (pool.id, pool.room, pool.problem) = (None, None, Some(retirement(id)));
+                continue;
+            }
             if pool.is_shared {
                 let homes = routes.homes.entry(id).or_default();
                 homes.extend((!homes.contains(&report.node)).then(|| report.node.clone()));
@@ -296,6 +311,11 @@ impl Cluster {
             None => !matches!(self.search(|| self.members.of_node(node)).await, Err(None)),
         }
     }
+}
+
+/// Why a retired pool is not used.
+pub fn retirement(pool: PoolId) -> String {
+    format!("pool {pool} is retired; to use it, remove its key from bowline-pools")
 }
 
 /// Collects the answers, but waits no longer than [`GRACE`] after one that `suffices`.

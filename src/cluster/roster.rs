@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use super::kubernetes::{Kubernetes, Mirror, Plugin, PoolNote};
-use super::members::gather;
+use super::members::{gather, retirement};
 use super::peer::Report;
 use super::steward::Steward;
 use super::{Cluster, Peer, Result, Tls, network};
@@ -50,12 +50,21 @@ impl Cluster {
                 follower.follow(&plugins, &tls);
             }
         });
+        tokio::spawn(Arc::clone(&cluster).heed_retirements(kubernetes.retired_pools()));
         if has_mobility {
             let steward = Arc::new(Steward::new(Arc::clone(&kubernetes)).await);
             tokio::spawn(Arc::clone(cluster.steward.get_or_init(|| steward)).tend(Arc::clone(&cluster)));
         }
         tokio::spawn(Arc::clone(&cluster).sweep(kubernetes));
         Ok(cluster)
+    }
+
+    /// Another replica may retire a pool, and so may an operator who edits the notes.
+    async fn heed_retirements(self: Arc<Self>, mut retired: Mirror<HashSet<PoolId>>) {
+        while retired.changed().await.is_ok() {
+            let pools = retired.borrow().iter().flatten().flat_map(|(_, pools)| pools).copied().collect();
+            self.members.set_retired(pools);
+        }
     }
 
     async fn sweep(self: Arc<Self>, kubernetes: Arc<Kubernetes>) {
@@ -129,9 +138,7 @@ impl Cluster {
         for pool in &mut report.pools {
             let Some(id) = pool.id.filter(is_new) else { continue };
             let problem = match notes.get(&id) {
-                Some(PoolNote::Retired) => {
-                    format!("pool {id} is retired; to use it, remove its key from bowline-pools")
-                }
+                Some(PoolNote::Retired) => retirement(id),
                 Some(PoolNote::Seen { node, node_uid, .. }) if *node != report.node => {
                     let has_let_go =
                         self.members.of_node(node).and_then(|home| home.report()).is_some_and(|home| !home.has(id));

@@ -110,7 +110,25 @@ impl Objects {
         labels: &str,
         keep: fn(&Value) -> Option<T>,
     ) -> Mirror<T> {
-        let ((sender, mirror), mut events) = (watch::channel(None), self.events(labels));
+        self.mirror_chosen(watcher::Config::default().labels(labels), keep)
+    }
+
+    /// The same for the object of this name, which need not exist yet.
+    pub fn mirror_one<T: PartialEq + Send + Sync + 'static>(
+        &self,
+        name: &str,
+        keep: fn(&Value) -> Option<T>,
+    ) -> Mirror<T> {
+        self.mirror_chosen(watcher::Config::default().fields(&format!("metadata.name={name}")), keep)
+    }
+
+    fn mirror_chosen<T: PartialEq + Send + Sync + 'static>(
+        &self,
+        choice: watcher::Config,
+        keep: fn(&Value) -> Option<T>,
+    ) -> Mirror<T> {
+        let (sender, mirror) = watch::channel(None);
+        let mut events = self.events(choice);
         tokio::spawn(async move {
             let mut listing = HashMap::new();
             while let Some(event) = events.next().await {
@@ -139,9 +157,8 @@ impl Objects {
         mirror
     }
 
-    fn events(&self, labels: &str) -> futures::stream::BoxStream<'static, Event<DynamicObject>> {
-        let events = watcher::watcher(self.0.clone(), watcher::Config::default().labels(labels).any_semantic())
-            .default_backoff();
+    fn events(&self, choice: watcher::Config) -> futures::stream::BoxStream<'static, Event<DynamicObject>> {
+        let events = watcher::watcher(self.0.clone(), choice.any_semantic()).default_backoff();
         let log = |error: &watcher::Error| tracing::warn!(%error, "cannot watch Kubernetes");
         events.filter_map(move |event| std::future::ready(event.inspect_err(log).ok())).boxed()
     }

@@ -1,12 +1,12 @@
 //! The ConfigMap `bowline-pools`: where each pool was last seen. A controller that starts while a
 //! node is down learns from it which pools are silent. Nodes that answer write it again.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::{Kubernetes, Result};
+use super::{Kubernetes, Mirror, Result};
 use crate::pool::PoolId;
 
 const NAME: &str = "bowline-pools";
@@ -32,11 +32,20 @@ impl PoolNote {
     }
 }
 
+fn notes_in(map: &Value) -> impl Iterator<Item = (PoolId, PoolNote)> {
+    let data = map["data"].as_object().into_iter().flatten();
+    data.filter_map(|(id, text)| Some((id.parse().ok()?, PoolNote::parse(text.as_str()?)?)))
+}
+
 impl Kubernetes {
     pub(in crate::cluster) async fn pool_notes(&self) -> Result<BTreeMap<PoolId, PoolNote>> {
-        let notes = self.notes().get(NAME).await?.unwrap_or_default();
-        let data = notes["data"].as_object().into_iter().flatten();
-        Ok(data.filter_map(|(id, text)| Some((id.parse().ok()?, PoolNote::parse(text.as_str()?)?))).collect())
+        Ok(notes_in(&self.notes().get(NAME).await?.unwrap_or_default()).collect())
+    }
+
+    pub(in crate::cluster) fn retired_pools(&self) -> Mirror<HashSet<PoolId>> {
+        self.notes().mirror_one(NAME, |map| {
+            Some(notes_in(map).filter(|(_, note)| *note == PoolNote::Retired).map(|(id, _)| id).collect())
+        })
     }
 
     /// Writes one key, so that controllers never overwrite each other.
