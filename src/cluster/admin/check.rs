@@ -112,8 +112,9 @@ impl Cluster {
             (Kind::Volume, Some(_)) if self.is_awaited(&image).await? => Some("its claim is waiting for it".into()),
             (Kind::Volume, Some(kubernetes)) => {
                 let mut names = kubernetes.volumes().await?.into_iter().map(|volume| (volume.name, volume.id));
+                let mut replaced = kubernetes.replacements().await?.into_iter().map(|note| (note.volume, note.id));
                 let has_it = |(_, of): &(String, ImageId)| *of == id;
-                let name = names.find(has_it).or(kubernetes.replacements().await?.into_iter().find(has_it));
+                let name = names.find(has_it).or(replaced.find(has_it));
                 name.map(|(name, _)| format!("it has the PV {name}"))
             }
         };

@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 
 use futures::StreamExt;
-use kube::api::{ApiResource, DynamicObject, ListParams, Patch};
+use kube::api::{ApiResource, DeleteParams, DynamicObject, ListParams, Patch, Preconditions};
 use kube::runtime::WatchStreamExt;
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, Resource};
@@ -99,9 +99,20 @@ impl Objects {
 
     /// With a uid, only that very object and not a later one of its name.
     pub async fn delete(&self, name: &str, uid: Option<String>) -> Result<()> {
-        let only =
-            kube::api::DeleteParams::default().preconditions(kube::api::Preconditions { uid, resource_version: None });
+        let only = DeleteParams::default().preconditions(Preconditions { uid, resource_version: None });
         bounded(self.0.delete_opt(name, &only)).await.map(drop)
+    }
+
+    /// Leaves an object that has changed since it had this resource version.
+    pub async fn delete_unchanged(&self, name: &str, version: &str) -> Result<()> {
+        let only = Preconditions { uid: None, resource_version: Some(version.into()) };
+        let delete = async {
+            match self.0.delete_opt(name, &DeleteParams::default().preconditions(only)).await {
+                Err(kube::Error::Api(status)) if status.is_conflict() => Ok(()),
+                deleted => deleted.map(drop),
+            }
+        };
+        bounded(delete).await
     }
 
     /// Follows, for ever, what `keep` takes from each object that has these labels.

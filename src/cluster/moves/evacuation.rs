@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use tonic::Code;
+
 use super::{Observer, Rooms};
 use crate::cluster::admin::Steps;
-use crate::cluster::kubernetes::View;
+use crate::cluster::kubernetes::{Kubernetes, View};
 use crate::cluster::{Cluster, Error, Result};
 use crate::pool::{ImageId, Kind, PoolId, Record};
 use crate::volume;
@@ -55,32 +57,61 @@ impl Cluster {
             return Ok(false);
         }
         let pinned = view.and_then(|view| view.volumes.get(&id)).filter(|volume| !volume.follows);
-        let pinned = self.kubernetes.as_ref().zip(pinned);
-        let _not_swept = self.replacing.read().await;
-        if let Some((kubernetes, volume)) = pinned {
-            kubernetes.note_replacement(&volume.name, id).await?;
-        }
-        self.relocate(id, node, observer).await?;
-        if let Some((kubernetes, volume)) = pinned {
-            kubernetes.repoint(&volume.name, node).await?;
-            kubernetes.drop_replacement(&volume.name).await?;
+        match self.kubernetes.as_ref().zip(pinned) {
+            Some((kubernetes, volume)) => self.relocate_with_pv(kubernetes, &volume.name, id, node, observer).await?,
+            None => self.relocate(id, node, observer).await?,
         }
         steps.remark(&subject, &format!("has moved to {node}"));
         Ok(true)
     }
 
-    /// Replaces the PVs that a controller which died had not got to.
+    /// Moves a volume whose PV names its node, and replaces that PV.
+    async fn relocate_with_pv(
+        &self,
+        kubernetes: &Kubernetes,
+        pv: &str,
+        id: ImageId,
+        node: &str,
+        observer: Observer<'_>,
+    ) -> Result<()> {
+        let _not_swept = self.replacing.read().await;
+        kubernetes.note_replacement(pv, id).await?;
+        let moved = kubernetes.renewing_replacement(pv, id, self.relocate(id, node, observer)).await;
+        let home = match &moved {
+            Ok(()) => node.into(),
+            // The handover may yet take effect, so the note stays for the sweep.
+            Err(error) if error.is(Code::Unavailable) || error.is(Code::Aborted) => return moved,
+            // Even a final error may have come after the handover.
+            Err(_) => match self.present_copy(id).await {
+                Ok((home, _)) => home.name(),
+                Err(_) => return moved,
+            },
+        };
+        let replace = async {
+            // Another move of this volume may have failed meanwhile, and dropped the note.
+            kubernetes.note_replacement(pv, id).await?;
+            kubernetes.repoint(pv, &home).await?;
+            kubernetes.drop_replacement(pv).await
+        };
+        moved.and(replace.await)
+    }
+
+    /// Replaces the PVs that a controller which died had not got to, and drops the notes of moves that came to nothing.
     pub(in crate::cluster) async fn finish_replacements(&self) -> Result<()> {
         let (Some(kubernetes), Ok(_alone)) = (&self.kubernetes, self.replacing.try_write()) else { return Ok(()) };
-        for (name, id) in kubernetes.replacements().await? {
-            let Ok(home) = self.unless_lost(id, self.present_copy(id).await.map(Some)).await else { continue };
+        for note in kubernetes.replacements().await? {
+            let Ok(home) = self.unless_lost(note.id, self.present_copy(note.id).await.map(Some)).await else {
+                continue;
+            };
             // If the PV is right as it is, its volume may be about to move.
             let is_over = match home {
-                Some((home, _)) => kubernetes.repoint(&name, &home.name()).await?,
+                Some((home, _)) => kubernetes.repoint(&note.volume, &home.name()).await?,
                 None => true,
             };
             if is_over {
-                kubernetes.drop_replacement(&name).await?;
+                kubernetes.drop_replacement(&note.volume).await?;
+            } else if note.is_stale {
+                kubernetes.drop_stale_replacement(&note).await?;
             }
         }
         Ok(())
@@ -114,10 +145,8 @@ impl Cluster {
         if let Some(only) = only {
             pools = vec![(only, crate::choice::choose("local pool", only, &pools)?)];
         }
-        let unopened = |name: &str| Error::Refused {
-            code: tonic::Code::Unavailable,
-            message: format!("pool {name:?} cannot be opened"),
-        };
+        let unopened =
+            |name: &str| Error::Refused { code: Code::Unavailable, message: format!("pool {name:?} cannot be opened") };
         let pools =
             pools.iter().map(|(name, pool)| pool.id.ok_or_else(|| unopened(name))).collect::<Result<Vec<_>>>()?;
 
