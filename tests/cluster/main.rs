@@ -6,6 +6,7 @@ mod rig;
 mod chart;
 mod failures;
 mod mobility;
+mod notes;
 mod operating;
 mod shared;
 mod snapshots;

@@ -25,6 +25,19 @@ pub struct Hub {
 impl Hub {
     /// Moves the calling thread into the hub's network.
     pub fn start(folder: &Path, nodes: &[&str]) -> Self {
+        let mut hub = Self::prepare(folder, nodes);
+        hub.start_control_plane();
+        hub
+    }
+
+    /// The same with the API server alone, so that objects stay as a test makes them.
+    pub fn start_api_server(folder: &Path) -> Self {
+        let mut hub = Self::prepare(folder, &[]);
+        hub.serve_api();
+        hub
+    }
+
+    fn prepare(folder: &Path, nodes: &[&str]) -> Self {
         nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNET).unwrap();
         sh!("ip", "link", "set", "lo", "up");
         // Otherwise it takes the address of a port, and changes it whenever a node comes or goes.
@@ -34,9 +47,8 @@ impl Hub {
         fs::write("/proc/sys/net/ipv4/ip_forward", "1").unwrap();
 
         fs::create_dir_all(folder).unwrap();
-        let mut hub = Self { folder: folder.into(), processes: Vec::new() };
+        let hub = Self { folder: folder.into(), processes: Vec::new() };
         hub.write_credentials(nodes);
-        hub.start_control_plane();
         hub
     }
 
@@ -54,7 +66,7 @@ impl Hub {
         }
     }
 
-    fn start_control_plane(&mut self) {
+    fn serve_api(&mut self) {
         self.spawn(Path::new("etcd"), &["--data-dir=etcd", "--logger=zap", "--log-level=warn"]);
         self.spawn(
             &tool("kube-apiserver"),
@@ -76,6 +88,10 @@ impl Hub {
         );
         let is_ready = || self.tool("kubectl").args(["get", "--raw=/readyz"]).output().unwrap().status.success();
         eventually("the API server", || is_ready().then_some(()));
+    }
+
+    fn start_control_plane(&mut self) {
+        self.serve_api();
         let common = [
             "--kubeconfig=admin.conf",
             "--leader-elect=false",

@@ -1,6 +1,7 @@
 //! A real Kubernetes cluster of two nodes, with Bowline installed by helm.
 
 pub mod hub;
+pub mod light;
 mod machine;
 mod node;
 pub mod workload;
