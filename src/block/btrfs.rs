@@ -70,6 +70,12 @@ pub fn set_written_in_place(file: &File, is_wanted: bool) -> Result<()> {
     Ok(set().doing("turn copy-on-write off")?)
 }
 
+/// Brings the free space of the btrfs that holds `file` up to date. That counts allocations and deletions only
+/// when they are committed, which can be 30 s away.
+pub fn update_free_space(file: &File) -> Result<()> {
+    Ok(super::sys::btrfs_commit(file).doing("commit the btrfs")?)
+}
+
 /// Whether a balance of the mounted btrfs has been paused, and so will not end by itself.
 pub(super) fn has_paused_balance(root: &File) -> bool {
     let operation = |id| std::fs::read_to_string(format!("/sys/fs/btrfs/{id}/exclusive_operation")).ok();

@@ -70,6 +70,8 @@ mod raw {
     nix::ioctl_readwrite!(xfs_set_reserve, b'X', 114, XfsReserve);
     nix::ioctl_read!(xfs_reserve, b'X', 115, XfsReserve);
     nix::ioctl_readwrite_bad!(btrfs_search, ioctl::BTRFS_IOC_TREE_SEARCH, btrfs_ioctl_search_args);
+    nix::ioctl_read_bad!(btrfs_start_commit, ioctl::BTRFS_IOC_START_SYNC, u64);
+    nix::ioctl_write_ptr_bad!(btrfs_await_commit, ioctl::BTRFS_IOC_WAIT_SYNC, u64);
     nix::ioctl_write_ptr_bad!(set_read_only, ioctl::BLKROSET, libc::c_int);
     nix::ioctl_none_bad!(drop_cache, ioctl::BLKFLSBUF);
     nix::ioctl_none_bad!(freeze, ioctl::FIFREEZE);
@@ -247,6 +249,15 @@ pub fn btrfs_id(root: &impl AsFd) -> nix::Result<uuid::Uuid> {
     unsafe {
         let mut info: btrfs_ioctl_fs_info_args = zeroed();
         raw::btrfs_info(raw_fd(root), &mut info).map(|_| uuid::Uuid::from_bytes(info.fsid))
+    }
+}
+
+pub fn btrfs_commit(file: &impl AsFd) -> nix::Result<()> {
+    let mut transaction = 0;
+    // SAFETY: the first ioctl fills one number and the second reads it, and it outlives both.
+    unsafe {
+        raw::btrfs_start_commit(raw_fd(file), &mut transaction)?;
+        raw::btrfs_await_commit(raw_fd(file), &transaction).map(drop)
     }
 }
 

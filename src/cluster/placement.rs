@@ -180,11 +180,12 @@ impl Cluster {
         let candidates = self.candidates(locality);
         // With no choice to make, the node's own admission is the only check needed. But a scheduler has
         // a choice, and a copy must not be cut for a pool that has no room for it.
+        let is_only_choice =
+            |pool| candidates.len() == 1 && self.kubernetes.is_none() && near.is_none_or(|near| near == pool);
         if let [only] = &candidates[..]
             && !only.is_silent()
-            && self.kubernetes.is_none()
             && let Some(pool) = only.report().and_then(|report| report.pool(&parameters.pool)?.id)
-            && near.is_none_or(|near| near == pool)
+            && is_only_choice(pool)
         {
             return Ok(pool);
         }
@@ -198,7 +199,8 @@ impl Cluster {
         let best = offers.iter().flatten().flatten().map(|(pool, room)| (room_of(*room), *pool));
         let best = best.max_by_key(|(room, pool)| (*room >= size && near == Some(*pool), *room, *pool));
         match (best, offers.into_iter().find_map(Result::err)) {
-            (Some((room, pool)), _) if room >= size => Ok(pool),
+            // A lone node may have the volume already, and then needs no room.
+            (Some((room, pool)), _) if room >= size || is_only_choice(pool) => Ok(pool),
             (_, Some(unanswered)) => Err(unanswered),
             (Some((most, _)), None) => Err(Error::NoRoom { pool: parameters.pool.clone(), wanted: size, most }),
             (None, None) => Err(self.no_candidate(&parameters.pool)),

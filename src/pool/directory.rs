@@ -103,6 +103,13 @@ impl Directory {
         Ok(directory)
     }
 
+    /// Only btrfs reports its free space late. A pool that cannot commit has not changed either.
+    pub fn update_free_space(&self) {
+        if self.filesystem == Some(Filesystem::Btrfs) {
+            _ = btrfs::update_free_space(&self.handle);
+        }
+    }
+
     /// Notes what trying the filesystem has shown.
     pub fn learn(&self, hides_holes: bool, reserves: bool) {
         self.hides_holes.store(hides_holes, Ordering::Relaxed);

@@ -12,9 +12,8 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex, RwLock};
 use tokio::sync::watch;
 
-use super::Directory;
 use super::books::{Books, Promise};
-use crate::block::Filesystem;
+use super::{Directory, ImageId};
 
 /// How long after its start a deletion or a measurement may keep reports waiting.
 const REPORT_WAITS_FOR_DELETION: Duration = Duration::from_millis(500);
@@ -94,11 +93,28 @@ impl Disk {
         let unsettled = books.promises.iter().filter(|(_, promise)| promise.may_gain_blocks() && chosen(promise));
         let unsettled: Vec<_> = unsettled.map(|(id, promise)| (*id, promise.clone())).collect();
         drop(books);
-        for (id, before) in unsettled {
+        for (id, promise) in unsettled {
+            self.measure_one(id, promise);
+        }
+    }
+
+    /// If another thread books the image meanwhile, neither figure is known to be the newer, so it looks again.
+    fn measure_one(&self, id: ImageId, mut before: Promise) {
+        loop {
             let after = before.clone().measured(id);
+            // A debt may fall only once the free space shows what was taken for it.
+            if after.usage.data > before.usage.data {
+                after.directory.update_free_space();
+            }
             let mut books = self.books.lock();
-            if books.promises.get(&id).is_some_and(|now| (now.terms, now.usage) == (before.terms, before.usage)) {
-                books.set(id, Some(after));
+            match books.promises.get(&id) {
+                Some(now) if now.terms != before.terms => return,
+                Some(now) if now.usage != before.usage && now.usage != after.usage => before = now.clone(),
+                Some(now) => {
+                    let measured = Promise { usage: after.usage, ..now.clone() };
+                    return books.set(id, Some(measured));
+                }
+                None => return,
             }
         }
     }
@@ -143,7 +159,7 @@ impl Disk {
     }
 
     /// Frees the blocks of unlinked files off the caller's path.
-    pub fn free_in_background(self: &Arc<Self>, files: Vec<File>, filesystem: Option<Filesystem>, were_shared: bool) {
+    pub fn free_in_background(self: &Arc<Self>, files: Vec<File>, directory: Arc<Directory>, were_shared: bool) {
         if files.is_empty() {
             return;
         }
@@ -156,11 +172,9 @@ impl Disk {
             // After a close XFS would free them at some later time. A file with a link left is someone's backup.
             let unlinked = files.iter().filter(|file| file.metadata().is_ok_and(|file| file.nlink() == 0));
             unlinked.for_each(|file| _ = file.set_len(0));
-            // btrfs counts them as free only after its next commit, which can be 30 s away.
-            if filesystem == Some(Filesystem::Btrfs) {
-                _ = rustix::fs::syncfs(&files[0]);
-            }
             drop(files);
+            directory.update_free_space();
+            drop(directory);
             if were_shared {
                 disk.note_copy_deleted();
             }

@@ -109,7 +109,9 @@ impl Ledger {
 
     /// Books an image that exists, as it now is on disk.
     pub fn enter(&self, record: &Record) {
-        self.settle(record.id, Some(self.promise(record).measured(record.id)));
+        let measured = self.promise(record).measured(record.id);
+        self.directory.update_free_space();
+        self.settle(record.id, Some(measured));
     }
 
     /// The same, but leaves an image that takes long to measure to the next measurement. Until then it counts

@@ -319,7 +319,7 @@ impl Pool {
                 files.extend(self.directory.file(id, part, OFlags::WRONLY).unwrap_or_default());
                 self.directory.remove(id, part)?;
             }
-            self.ledger.disk.free_in_background(files, self.directory.filesystem, self.may_share_blocks(id));
+            self.ledger.disk.free_in_background(files, Arc::clone(&self.directory), self.may_share_blocks(id));
         }
         self.ledger.forget(id);
         Ok(())

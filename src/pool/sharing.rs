@@ -97,8 +97,8 @@ impl Pool {
                 return Ok(false);
             }
             is_complete &= remnant.relocate(image, &scratch).doing("move what is left of an extent")?;
-            // The old extent is free only after a commit, and the next may need its room.
-            rustix::fs::syncfs(&scratch).doing("sync the pool")?;
+            // The next may need the room that this one has freed.
+            self.directory.update_free_space();
         }
         self.ledger.disk.books.lock().measurement.outdate();
         Ok(is_complete)

@@ -175,7 +175,7 @@ impl Ledger {
     fn with_exact_figures(&self, check: impl Fn() -> Result<()>) -> Result<()> {
         check().or_else(|_| {
             self.disk.await_deletions();
-            self.disk.measure(|_| true);
+            self.disk.measure(|promise| !promise.is_being_allocated);
             // An image that is half allocated counts twice, so the last look waits until none is.
             let _alone = self.disk.allocating.write();
             self.disk.measure(|promise| promise.is_being_allocated);
@@ -298,7 +298,7 @@ impl Ledger {
             _ => scale(less_map(unpromised) + totals.thin_owned, overcommit) - totals.thin_promised,
         };
         let allowed = |bytes: i128| whole_mebibytes(figures.under_quota.map_or(bytes, |left| left.min(bytes)));
-        Room { thick: allowed(less_map(unpromised - thin_debt)), thin: allowed(thin), largest: 0 }
+        Room { thick: allowed(less_map(unpromised) - thin_debt), thin: allowed(thin), largest: 0 }
     }
 }
 

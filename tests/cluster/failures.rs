@@ -3,9 +3,10 @@
 use serde_json::{Value, json};
 
 use super::volumes::CLASSES;
-use crate::rig::eventually;
 use crate::rig::kubernetes::Kubernetes;
 use crate::rig::kubernetes::workload::{ATTACHMENTS, claim, pod, raw, with};
+use crate::rig::{eventually, names_in, run};
+use crate::sh;
 
 pub const CONTROLLER_ON_A: &str = r"controller.nodeSelector.kubernetes\.io/hostname=node-a";
 
@@ -74,6 +75,29 @@ pub fn a_rebooted_node_gets_its_pods_and_data_back(cluster: &mut Kubernetes) {
         });
         assert_eq!(cluster.exec(name, &format!("head -n1 {path}")), name);
     }
+}
+
+pub fn a_disk_that_fails_to_mount_at_boot_does_not_become_a_new_pool(cluster: &mut Kubernetes) {
+    store(cluster, &["kept"], "node-b");
+    let aside = cluster.sandbox.path("aside");
+    cluster.nodes[1].power_off();
+    sh!("mount", "--mkdir", "--move", cluster.nodes[1].pool, aside);
+    cluster.nodes[1].boot();
+    eventually("the plugin to miss its disk", || {
+        let words = ["logs", "--namespace=bowline", &cluster.plugin_on("node-b")];
+        let log = cluster.hub.tool("kubectl").args(words).output().unwrap().stdout;
+        String::from_utf8_lossy(&log).contains(r#"belongs at "/var/lib/bowline" and is not mounted"#).then_some(())
+    });
+    assert_eq!(names_in(&cluster.nodes[1].pool), [""; 0]);
+
+    // The operator mounts it, and nothing is restarted.
+    let device = sh!("findmnt", "--noheadings", "--output=SOURCE", aside);
+    sh!("mount", "--move", aside, cluster.nodes[1].pool);
+    run(cluster.nodes[1].machine().command("mount").args([&device, "/var/lib/bowline"]));
+    eventually("the pod to return", || {
+        (cluster.running("kept")["status"]["containerStatuses"][0]["restartCount"] != 0).then_some(())
+    });
+    assert_eq!(cluster.exec("kept", "cat /data/name"), "kept");
 }
 
 pub fn a_deleted_node_frees_its_volumes_and_its_disk_can_return(cluster: &mut Kubernetes) {

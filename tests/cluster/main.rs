@@ -44,6 +44,7 @@ fn on_a_cluster_of_two_nodes() {
         mobility::a_database_stays_through_restarts_and_moves_on_a_drain,
         failures::a_writer_sees_no_error_while_everything_around_it_restarts,
         failures::a_rebooted_node_gets_its_pods_and_data_back,
+        failures::a_disk_that_fails_to_mount_at_boot_does_not_become_a_new_pool,
         operating::volumes_are_mended_brought_in_and_outlive_the_control_plane,
         failures::a_deleted_node_frees_its_volumes_and_its_disk_can_return,
         failures::uninstalling_keeps_the_data_and_attach_can_be_turned_off,

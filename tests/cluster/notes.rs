@@ -118,3 +118,39 @@ fn a_move_that_comes_to_nothing_leaves_no_replacement_note() {
     }
     assert_eq!(cluster.notes(REPLACEMENT), [Value::Null; 0]);
 }
+
+#[test]
+fn a_copy_that_a_move_left_when_its_other_end_was_lost_is_used_on_an_operators_word() {
+    let mut cluster = LightCluster::start(&[]);
+    for lost in [0, 1] {
+        let name = format!("lost {lost}");
+        let volume = raw(&cluster, &name, "node-a").up();
+        volume.write(1).unwrap();
+        volume.down();
+        std::fs::write(&cluster.controller.failpoint, "move.handed_over").unwrap();
+        cluster.command(&["move", &volume.id, "--to", "node-b"]).unwrap_err();
+        cluster.lose_node(lost);
+        cluster.controller.restart();
+
+        let survivor = cluster.on(1 - lost, &volume);
+        let refusal =
+            eventually("the loss to be seen", || survivor.attach().err().filter(|why| why.code() != Code::Unavailable));
+        assert!(refusal.message().contains("bowline repair"), "{refusal}");
+        assert!(cluster.command(&["repair", &volume.id]).unwrap_err().contains("--yes"));
+        assert!(cluster.command(&["repair", &volume.id, "--yes"]).unwrap().contains("is now the volume"));
+        survivor.up();
+        survivor.assert_holds(1);
+
+        // The lost end returns after all, and its copy of that move is cleared away.
+        cluster.nodes[lost].restart();
+        cluster.add_node(lost);
+        cluster.await_images([lost, 1 - lost]);
+        survivor.assert_holds(1);
+        eventually("the end", || {
+            survivor.unpublish().and(survivor.unstage()).and(survivor.detach()).and(survivor.delete()).ok()
+        });
+        eventually("both pools", || {
+            raw(&cluster, "probe", crate::rig::split::NODES[lost]).try_create().and_then(|probe| probe.delete()).ok()
+        });
+    }
+}

@@ -79,7 +79,8 @@ fn a_pool_of_fragmented_clones_reports_its_room_while_it_is_being_measured() {
 
 /// Options for a server's launcher that delay each of these system calls.
 fn slowed(calls: &str, delay: &str) -> Vec<String> {
-    let words = format!("strace -DD -f -qq -o /dev/null --seccomp-bpf -e trace={calls} -e inject={calls}:delay_enter={delay}");
+    let words =
+        format!("strace -DD -f -qq -o /dev/null --seccomp-bpf -e trace={calls} -e inject={calls}:delay_enter={delay}");
     words.split(' ').map(String::from).collect()
 }
 
@@ -91,7 +92,12 @@ fn kept_volumes_expire_though_reading_all_their_records_takes_long() {
     }
     rig.server.stop();
     let images = rig.pool.join("images");
-    sh!("sh", "-ec", r#"sed -i '/"kept_until"/,/}/s/"secs_since_epoch": [0-9]*/"secs_since_epoch": 1/' "$0"/*.json"#, images);
+    sh!(
+        "sh",
+        "-ec",
+        r#"sed -i '/"kept_until"/,/}/s/"secs_since_epoch": [0-9]*/"secs_since_epoch": 1/' "$0"/*.json"#,
+        images
+    );
     *rig.server.arguments.last_mut().unwrap() = "--keep-deleted=1s".into();
     rig.server.launcher = slowed("read", "15ms");
     rig.server.restart();

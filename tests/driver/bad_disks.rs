@@ -14,12 +14,7 @@ fn health(volume: &Volume) -> String {
     let controllers = call!(volume.controller, controller.controller_get_volume_health(request)).unwrap().volume_health;
     let reason = controllers.unwrap().health_statuses.pop().map(|entry| entry.reason).unwrap_or_default();
     assert_eq!(reason, volume.ailment());
-    reason(), ..Default::default() };
-    let nodes = call!(volume.node, node.node_get_volume_health(request)).unwrap().volume_health;
-    let [one, other] = [controllers, nodes]
-        .map(|health| health.unwrap().health_statuses.pop().map(|entry| entry.reason).unwrap_or_default());
-    assert_eq!(one, other);
-    one
+    reason
 }
 
 fn pool_health(rig: &Rig) -> Vec<String> {

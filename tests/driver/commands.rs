@@ -38,7 +38,7 @@ fn listings_cover_every_node_and_say_what_they_leave_out() {
     let cells = row(&table, &used.id);
     assert_eq!(
         [&cells[..6], &cells[7..8]].concat(),
-        ["shop", "data", "pvc-1", "node-a", "default", "300 MiB", "in use"]
+        ["shop", "data", "pvc-1", "node-a", "default", "352 MiB", "in use"]
     );
     let listed = &split.controller.json(&["volumes", "--output=JSON"])[1];
     assert_eq!(listed["used"], used.stats().unwrap()[0].used);
@@ -49,7 +49,7 @@ fn listings_cover_every_node_and_say_what_they_leave_out() {
         [&json!(snapshot), &json!(used.id), &Value::Null]
     );
     let pools = split.command(&["pools"]).unwrap();
-    assert_eq!([3, 6, 8].map(|column| row(&pools, "node-a")[column]), ["300 MiB", "yes", "ready"]);
+    assert_eq!([3, 6, 8].map(|column| row(&pools, "node-a")[column]), ["352 MiB", "yes", "ready"]);
     assert_eq!([3, 6, 8].map(|column| row(&pools, "node-b")[column]), ["0 B", "no", "ready"]);
     assert!(split.nodes[0].command(&["volumes"]).unwrap_err().contains("controller's pod"));
 

@@ -36,7 +36,10 @@ fn sizes_round_up_within_the_limit() {
     let rig = Rig::new();
     let cases = [
         ("raw", 1, 0, MIB),
-        ("raw", 10_000_000, 0, 10 * MIB),
+        ("raw", 10_000_000, 0, 10_000_384),
+        ("ext4", 20_000_000, 0, 20 * MIB),
+        ("", 300 * MIB, 0, 352 * MIB),
+        ("", 300 * MIB, 320 * MIB, 300 * MIB),
         ("", 0, 0, GIB),
         ("", 0, 100 * MIB + 5, 100 * MIB),
         ("", 1, 0, 16 * MIB),
@@ -49,7 +52,7 @@ fn sizes_round_up_within_the_limit() {
         volume.remove();
     }
     refused(rig.claim("a").kind("xfs").range(MIB, 100 * MIB).try_create(), Code::OutOfRange, "minimum for xfs");
-    refused(rig.claim("a").kind("raw").range(MIB + 1, MIB + 2).try_create(), Code::OutOfRange, "whole MiB");
+    refused(rig.claim("a").kind("raw").range(1, 8192).try_create(), Code::OutOfRange, "no volume is smaller");
     refused(rig.claim("a").range(2 * GIB, GIB).try_create(), Code::InvalidArgument, "limit_bytes");
     refused(rig.claim("a").size(u64::MAX).try_create(), Code::InvalidArgument, "negative");
     refused(rig.claim("a").thin().size(u64::MAX / 2).try_create(), Code::OutOfRange, "largest file");

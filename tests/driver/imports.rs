@@ -95,7 +95,8 @@ fn a_container_of_a_disk_is_refused_with_the_way_to_convert_it() {
     let rig = Rig::new();
     let disk = rig.sandbox.path("disk.raw");
     fs::write(&disk, noise(1, MIB)).unwrap();
-    let convert = |format: &str| (format!(r#"qemu-img convert -f raw -O {format} "$0" "$1""#), "qemu-img convert".to_owned());
+    let convert =
+        |format: &str| (format!(r#"qemu-img convert -f raw -O {format} "$0" "$1""#), "qemu-img convert".to_owned());
     let pack = |command: &str, remedy: &str| (format!(r#"{command} "$0" >"$1""#), remedy.to_owned());
     let formats = ["qcow2", "qed", "vmdk", "vdi", "vhdx", "vpc", "vpc -o subformat=fixed", "parallels"];
     let packed = [pack("gzip -c", "gunzip"), pack("xz -c", "unxz"), pack("tar -cP", "tar -xf")];
@@ -106,7 +107,8 @@ fn a_container_of_a_disk_is_refused_with_the_way_to_convert_it() {
             let Err(refusal) = import(&rig, &container, flags) else { panic!("{script} was taken") };
             assert!(refusal.contains("not a raw disk") && refusal.contains(&remedy), "{script}: {refusal}");
         }
-        let piped = format!(r#"cat {container:?} | bowline import - --claim=data --block --size=$(stat -c%s {container:?})"#);
+        let piped =
+            format!(r#"cat {container:?} | bowline import - --claim=data --block --size=$(stat -c%s {container:?})"#);
         let refusal = String::from_utf8(pipe([&rig.server; 2], &piped).stderr).unwrap();
         assert!(refusal.contains("not a raw disk"), "{script}: {refusal}");
         rig.assert_nothing_left();

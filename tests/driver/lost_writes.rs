@@ -67,7 +67,7 @@ fn a_thin_volume_on_tmpfs_is_stopped_in_time_and_a_thick_one_goes_on() {
     let (acknowledged, lost) = fill_under_a_writer(&thin, &rig.pool);
     assert!((1..40).contains(&acknowledged) && lost == 0, "{lost} of {acknowledged} writes are lost");
     assert_eq!(fill_under_a_writer(&thick, &rig.pool).1, 0);
-    
+
     assert!(!rig.server.log().lines().any(|line| line.contains("is stopped") && line.contains(&thick.id)));
 }
 

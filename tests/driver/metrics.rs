@@ -64,7 +64,7 @@ fn prometheus_answers_every_query_of_the_dashboard_and_the_rules() {
         r#"bowline_moves_total{outcome="moved"} == 1"#,
         "bowline_freeze_seconds_count == 1",
         "bowline_received_bytes_total > 2^20",
-        r#"bowline_pool_reserved_bytes{node="node-b"} == 300 * 2^20"#,
+        r#"bowline_pool_reserved_bytes{node="node-b"} == 352 * 2^20"#,
         r#"bowline_call_seconds_count{method="NodeStageVolume", code="Ok"} == 1"#,
         "count(abs(bowline_certificate_expiry_timestamp_seconds - time() - 3650 * 86400) < 3600) == 3",
     ] {

@@ -2,7 +2,9 @@
 
 use std::time::{Duration, Instant};
 
+use crate::rig::ageing::{BLOCK, random_blocks};
 use crate::rig::client::Outcome;
+use crate::rig::share::Share;
 use crate::rig::split::{NODES, Split};
 use crate::rig::volume::Level::{self, *};
 use crate::rig::{Claim, Code, GIB, KINDS, MIB, Rig, Sandbox, Volume, eventually, names_in};
@@ -37,6 +39,8 @@ struct Model {
     snapshot_id: String,
     snapshot: Option<(u64, Option<u64>)>,
     random: fastrand::Rng,
+    /// Its writes are scattered, and its pool may refuse whatever needs room.
+    ages: bool,
 }
 
 impl Model {
@@ -53,6 +57,20 @@ impl Model {
             snapshot_id,
             snapshot: Some(content),
             random,
+            ages: false,
+        }
+    }
+
+    /// The blocks that go with the data of this seed. They spare the first MiB, and fit any of its filesystems.
+    fn scattered_blocks(&self, seed: u64) -> Vec<u64> {
+        let span = self.fresh.request.capacity_range.unwrap().required_bytes.cast_unsigned() / 2;
+        random_blocks(seed, 1000, span).into_iter().map(|block| block + MIB / BLOCK).collect()
+    }
+
+    fn assert_holds(&self, volume: &Volume, seed: u64) {
+        volume.assert_holds(seed);
+        if self.ages {
+            volume.assert_scattered(seed, &self.scattered_blocks(seed));
         }
     }
 
@@ -126,7 +144,12 @@ impl Model {
     }
 
     fn step(&mut self) {
-        let call = self.pick();
+        let call = match self.pick() {
+            // A shared pool takes that for an eviction, which has tests of its own.
+            Detach if self.ages && self.level > Attached => Unpublish,
+            call => call,
+        };
+        let content_before = self.content;
         if let (Create, Absent) = (call, self.level) {
             let source = self.snapshot.filter(|_| self.random.bool());
             self.content = source.unwrap_or((self.volume.size, None));
@@ -151,7 +174,7 @@ impl Model {
         };
         let insist =
             || eventually("an answer", || Some(self.make(call, grown, Duration::from_secs(600))).filter(is_answer));
-        let outcomes = match manner {
+        let mut outcomes = match manner {
             0 => std::thread::scope(|scope| {
                 [(); 2].map(|()| scope.spawn(insist)).map(|twin| twin.join().unwrap()).to_vec()
             }),
@@ -159,6 +182,13 @@ impl Model {
             2 => vec![insist(), insist()],
             _ => vec![insist()],
         };
+        if self.ages && matches!(call, Create | Expand | Snapshot) {
+            outcomes.retain(|outcome| !outcome.as_ref().is_err_and(|status| status.message().contains("has room for")));
+            if outcomes.is_empty() {
+                self.content = content_before;
+                return;
+            }
+        }
         let expected = self.expected(call);
         for outcome in outcomes {
             assert_eq!(
@@ -182,8 +212,12 @@ impl Model {
             _ => {}
         }
         if level == Published {
-            self.content.1.into_iter().for_each(|seed| self.volume.assert_holds(seed));
-            self.volume.write(*self.content.1.insert(self.random.u64(..))).unwrap();
+            self.content.1.into_iter().for_each(|seed| self.assert_holds(&self.volume, seed));
+            let seed = *self.content.1.insert(self.random.u64(..));
+            self.volume.write(seed).unwrap();
+            if self.ages {
+                self.volume.scatter(seed, &self.scattered_blocks(seed)).unwrap();
+            }
         }
     }
 }
@@ -297,4 +331,78 @@ fn volumes_that_follow_agree_with_the_model_though_any_process_is_killed_at_rand
     }
     split.await_images([0, 0]);
     split.sandbox.assert_no_volumes();
+}
+
+/// Random calls on volumes that age, while a neighbour keeps taking all the room that the pool offers.
+fn age(mut rig: Rig, rounds: u32) {
+    rig.server.csi.insists = true;
+    let seed = crate::rig::seed();
+    let small = |name: &str| rig.claim(name).size(32 * MIB);
+    let claims = [
+        small("raw").kind("raw"),
+        small("large sectors").kind("raw").with("sectorSize", "4096"),
+        small("ext4").kind("ext4"),
+        small("thin").kind("raw").thin(),
+    ];
+    let new_model = |(claim, seed)| Model { ages: true, ..Model::new(claim, seed) };
+    let mut models: Vec<_> = claims.into_iter().zip(seed * 100..).map(new_model).collect();
+    let mut random = fastrand::Rng::with_seed(seed);
+    let mut kept = Vec::new();
+    let mut neighbour: Option<Volume> = None;
+    let mut rewritten_while_full = 0;
+    for round in 0..rounds {
+        std::thread::scope(|scope| models.iter_mut().for_each(|model| drop(scope.spawn(|| model.step()))));
+        if round % 10 != 9 {
+            continue;
+        }
+        // Old snapshots are taken in the room that the neighbour leaves for a moment, and outlast their volumes.
+        neighbour.take().inspect(|neighbour| neighbour.delete().unwrap());
+        if kept.len() > 5 {
+            let (snapshot, _, _): (String, _, _) = kept.swap_remove(random.usize(..kept.len()));
+            rig.delete_snapshot(&snapshot).unwrap();
+        }
+        for (index, model) in models.iter().enumerate().filter(|(_, model)| model.level > Absent && random.bool()) {
+            let taken = model.volume.snapshot(&format!("round {round} of {index}"));
+            kept.extend(taken.ok().map(|snapshot| (snapshot, index, model.content)));
+        }
+        let leeway = if random.bool() { 0 } else { 48 * MIB };
+        let size = rig.room(&[]).saturating_sub(leeway).max(MIB);
+        neighbour = rig.claim("neighbour").kind("raw").size(size).try_create().ok();
+        let is_rewritable =
+            |model: &&Model| model.level == Attached || model.level > Attached && model.volume.kind == "raw";
+        for model in models[..3].iter().filter(is_rewritable) {
+            model.volume.assert_can_be_rewritten();
+            rewritten_while_full += u32::from(leeway == 0 && neighbour.is_some());
+        }
+    }
+    for model in models.iter().filter(|model| model.level > Absent) {
+        model.volume.down();
+        model.volume.assert_can_be_rewritten();
+        model.volume.remove();
+    }
+    assert!(rewritten_while_full > 0 && !kept.is_empty(), "the run showed too little");
+    neighbour.inspect(|neighbour| neighbour.delete().unwrap());
+    for (snapshot, index, (size, data)) in kept {
+        let mut claim = models[index].fresh.clone().size(size).from(&snapshot);
+        claim.request.name = snapshot.clone();
+        let restored = claim.up();
+        data.into_iter().for_each(|seed| models[index].assert_holds(&restored, seed));
+        restored.remove();
+        rig.delete_snapshot(&snapshot).unwrap();
+    }
+}
+
+#[test]
+fn thick_volumes_can_be_rewritten_whole_as_they_age_on_a_full_local_pool() {
+    for filesystem in ["xfs", "ext4", "btrfs"] {
+        age(Rig::on_fast_disk(filesystem, 2 * GIB, &["--reserve=64Mi"]), 200);
+    }
+    let sandbox = Sandbox::new();
+    age(Rig::serving(sandbox.memory("pool", GIB), sandbox, &["--reserve=64Mi"]), 100);
+}
+
+#[test]
+fn thick_volumes_can_be_rewritten_whole_as_they_age_on_a_full_shared_pool() {
+    let (sandbox, _gluster) = Share::Gluster.make();
+    age(Rig::serving_as("--shared-pool", sandbox.path(NODES[0]), sandbox, &["--reserve=64Mi"]), 60);
 }

@@ -132,7 +132,8 @@ fn space_and_copies_work(split: &Split, version: &str) {
     let shares = |volume: &Volume| {
         let folder = file_in(&pool, &volume.id, "img").with_file_name("");
         let newest = names_in(&folder).iter().filter_map(|name| name.strip_suffix(".json")?.parse::<u32>().ok()).max();
-        fs::read_to_string(folder.join(format!("{}.json", newest.unwrap()))).map_or(true, |record| record.contains("shares"))
+        fs::read_to_string(folder.join(format!("{}.json", newest.unwrap())))
+            .map_or(true, |record| record.contains("shares"))
     };
     split.controller.csi.delete_snapshot(&snapshot).unwrap();
     let bystander = split.claim("bystander").kind("raw").size(100 * MIB).create();

@@ -49,7 +49,11 @@ fn options_with_no_filesystem_named_are_for_xfs_at_every_size() {
         for claim in [claim("mkfs").with("mkfsOptions", "-i maxpct=50"), claim("mount").mounted_with(&["logbufs=4"])] {
             assert_eq!(filesystem_of(&claim.up()), "xfs");
         }
-        refused(claim("ext4's").with("mkfsOptions", "-O ^metadata_csum").try_create(), Code::InvalidArgument, "for xfs");
+        refused(
+            claim("ext4's").with("mkfsOptions", "-O ^metadata_csum").try_create(),
+            Code::InvalidArgument,
+            "for xfs",
+        );
         refused(claim("ext4's").mounted_with(&["commit=30"]).try_create(), Code::InvalidArgument, "commit=30");
     }
     let small = rig.claim("either").size(16 * MIB).mounted_with(&["noatime", "discard"]).up();

@@ -135,7 +135,7 @@ fn a_damaged_or_newer_record_affects_its_volume_alone() {
         (Some(original[..90].to_owned()), Code::DataLoss, "is damaged"),
         (Some(fs::read_to_string(rig.file(&other, "json")).unwrap()), Code::DataLoss, "is damaged"),
         (None, Code::DataLoss, "is missing"),
-        (Some(original.replace(r#""format": 1"#, r#""format": 2"#)), Code::FailedPrecondition, "upgrade Bowline"),
+        (Some(original.replace(r#""format": 2"#, r#""format": 3"#)), Code::FailedPrecondition, "upgrade Bowline"),
     ];
     for (text, code, words) in faults {
         text.clone().map_or_else(|| fs::remove_file(&path), |text| fs::write(&path, text)).unwrap();

@@ -155,7 +155,12 @@ fn what_a_pod_does_to_its_raw_device_does_not_reach_the_next_volume() {
         assert_eq!((found.uid(), found.mode() & 0o007), (0, 0), "round {round}");
         assert_eq!(sh!("getfattr", "--dump", "--match=^trusted", device), "");
         if kind == "raw" {
-            sh!("sh", "-ec", r#"chown 1234:1234 "$0"; chmod 666 "$0"; setfattr -n trusted.note -v mine "$0""#, volume.target);
+            sh!(
+                "sh",
+                "-ec",
+                r#"chown 1234:1234 "$0"; chmod 666 "$0"; setfattr -n trusted.note -v mine "$0""#,
+                volume.target
+            );
         }
         volume.remove();
     }

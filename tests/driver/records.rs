@@ -20,7 +20,8 @@ fn moved_to_the_second_node(split: &Split) -> Volume {
 fn the_spare_is_a_copy_of_the_record_from_the_start_and_after_a_restart() {
     let mut rig = Rig::new();
     let volume = rig.claim("one").create();
-    let assert_same = |rig: &Rig| assert_eq!(sh!("cat", rig.file(&volume, "spare")), sh!("cat", rig.file(&volume, "json")));
+    let assert_same =
+        |rig: &Rig| assert_eq!(sh!("cat", rig.file(&volume, "spare")), sh!("cat", rig.file(&volume, "json")));
     assert_same(&rig);
     volume.up();
     assert_same(&rig);
@@ -98,7 +99,8 @@ fn a_drafts_record_over_a_volume_that_has_moved_does_not_get_it_deleted() {
     // What format 1 left in the spare after a move, copied over the record.
     let mut draft: serde_json::Value = serde_json::from_str(&sh!("cat", file_in(&pool, &volume.id, "json"))).unwrap();
     draft["progress"] = draft["size"].clone();
-    draft["passage"] = serde_json::json!({"arriving": {"from": volume.id.split('-').nth(1), "ticket": 7, "base": null}});
+    draft["passage"] =
+        serde_json::json!({"arriving": {"from": volume.id.split('-').nth(1), "ticket": 7, "base": null}});
     split.nodes[1].stop();
     for extension in ["json", "spare"] {
         fs::write(file_in(&pool, &volume.id, extension), draft.to_string()).unwrap();
@@ -121,9 +123,12 @@ fn mending_the_record_of_a_copy_that_was_handed_over_does_not_make_a_second_volu
     let volume = split.claim("pvc-1").kind("raw").size(2 * MIB).follows().on("node-a").create();
     let (moved, old_pool) = (split.on(1, &volume), split.sandbox.path("node-a"));
     fs::write(&split.controller.failpoint, "move.activated").unwrap();
-    Volume { controller: moved.controller.impatient(std::time::Duration::from_secs(60)), ..moved.clone() }.attach().unwrap_err();
+    Volume { controller: moved.controller.impatient(std::time::Duration::from_secs(60)), ..moved.clone() }
+        .attach()
+        .unwrap_err();
     split.nodes[0].stop();
-    let mut behind: serde_json::Value = serde_json::from_str(&sh!("cat", file_in(&old_pool, &volume.id, "json"))).unwrap();
+    let mut behind: serde_json::Value =
+        serde_json::from_str(&sh!("cat", file_in(&old_pool, &volume.id, "json"))).unwrap();
     behind["passage"] = serde_json::json!({"leaving": {"ticket": behind["passage"]["handed_over"]["ticket"]}});
     fs::write(file_in(&old_pool, &volume.id, "spare"), behind.to_string()).unwrap();
     fs::write(file_in(&old_pool, &volume.id, "json"), "").unwrap();
@@ -162,7 +167,8 @@ fn an_activation_that_fails_half_way_keeps_the_source_until_it_has_been_finished
     volume.down();
     let moved = split.on(1, &volume);
     let draft = file_in(&split.sandbox.path("node-b"), &volume.id, "draft");
-    let hold = |server: &crate::rig::Server, point: &str| fs::write(&server.failpoint, format!("hold {point}")).unwrap();
+    let hold =
+        |server: &crate::rig::Server, point: &str| fs::write(&server.failpoint, format!("hold {point}")).unwrap();
     let await_hold = |server: &crate::rig::Server| {
         eventually("the step", || fs::read_to_string(&server.failpoint).unwrap().starts_with("held").then_some(()));
     };

@@ -62,7 +62,7 @@ fn the_pool_counts_once_and_its_nodes_are_known_by_a_label() {
     let before = split.controller.csi.room(&[]);
     assert!((GIB..2 * GIB).contains(&before));
     let volume = split.claim("one").on("node-b").create();
-    assert!((before - split.controller.csi.room(&[])).abs_diff(300 * MIB) < 8 * MIB);
+    assert!((before - split.controller.csi.room(&[])).abs_diff(volume.size) < 8 * MIB);
     assert_eq!(split.claim("one").on("node-a").create().id, volume.id);
     for node in &split.nodes {
         let info = call!(node.csi, node.node_get_info(NodeGetInfoRequest::default())).unwrap();

@@ -92,7 +92,10 @@ fn a_raw_disk_keeps_its_exact_length_and_last_sector_wherever_it_is_copied() {
         assert_whole(&volume, 1);
         let first = volume.snapshot(&format!("first on {node}")).unwrap();
         for target in crate::rig::split::NODES {
-            assert_whole(&split.claim(&format!("{first} to {target}")).kind("raw").size(ODD).on(target).from(&first).create(), 1);
+            assert_whole(
+                &split.claim(&format!("{first} to {target}")).kind("raw").size(ODD).on(target).from(&first).create(),
+                1,
+            );
         }
 
         let elsewhere = split.on(1 - index, &volume);
@@ -141,15 +144,19 @@ fn a_tiny_ext4_that_has_grown_has_as_many_inodes_as_a_new_one_and_doctor_names_i
 #[test]
 fn an_xfs_that_has_grown_a_thousandfold_is_named_by_doctor_and_repaired_with_few_threads() {
     let mut rig = Rig::on_disk("xfs", 4 * GIB, &["--overcommit=1000"]);
-    let [volume, _modest] = ["grown", "modest"].map(|name| rig.claim(name).of_claim("shop", name).thin().size(GIB).up());
+    let [volume, _modest] =
+        ["grown", "modest"].map(|name| rig.claim(name).of_claim("shop", name).thin().size(GIB).up());
     volume.expand(1024 * GIB).and_then(|size| volume.expand_on_node(size)).unwrap();
-    let findings = rig.server.command(&["doctor"]).unwrap();
+    // It also finds that a pool so overcommitted has no room for a thick volume's snapshot.
+    let findings = rig.server.command(&["doctor"]).unwrap_err();
     assert!(findings.contains("shop/grown has outgrown") && findings.contains("4096 allocation groups"), "{findings}");
     assert!(!findings.contains("shop/modest"));
 
     volume.down();
     let counts = rig.sandbox.path("threads");
-    let count = format!(r#"$REAL "$@" & while kill -0 $!; do ls /proc/$!/task | wc -l >>{counts:?}; sleep 0.01; done 2>&-; wait $!"#);
+    let count = format!(
+        r#"$REAL "$@" & while kill -0 $!; do ls /proc/$!/task | wc -l >>{counts:?}; sleep 0.01; done 2>&-; wait $!"#
+    );
     rig.server.wrap_program("xfs_repair", &count);
     assert!(rig.server.command(&["repair", "grown"]).unwrap().contains("Nothing was wrong"));
     assert!(fs::read_to_string(counts).unwrap().lines().all(|threads| threads.parse::<u32>().unwrap() < 100));

@@ -119,7 +119,7 @@ fn a_restore_that_cannot_work_is_refused_and_never_formats() {
     refused(rig.claim("new").kind("xfs").from(&snapshot).try_create(), Code::InvalidArgument, "holds ext4");
     refused(rig.claim("new").from(&raw).try_create(), Code::InvalidArgument, "raw block data");
     refused(
-        rig.claim("new").with("sectorSize", "512").from(&snapshot).try_create(),
+        rig.claim("new").kind("raw").with("sectorSize", "4096").from(&raw).try_create(),
         Code::InvalidArgument,
         "sector size",
     );

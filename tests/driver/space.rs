@@ -71,8 +71,9 @@ fn racing_requests_get_all_the_room_and_no_more_even_across_pools_on_one_disk() 
     let second = format!("--pool=second={}/second", disk.display());
     let rig = Rig::serving(disk.join("first"), sandbox, &[&second]);
     let size = rig.room(&[]) / 11 * 2;
-    let claims: Vec<_> =
-        (0..24).map(|n| rig.claim(&n.to_string()).size(size).with("pool", ["default", "second"][n % 2])).collect();
+    let claims: Vec<_> = (0..24)
+        .map(|n| rig.claim(&n.to_string()).kind("raw").size(size).with("pool", ["default", "second"][n % 2]))
+        .collect();
     let made = std::thread::scope(|scope| {
         let attempts: Vec<_> = claims.iter().map(|claim| scope.spawn(|| claim.try_create())).collect();
         attempts.into_iter().filter_map(|attempt| attempt.join().unwrap().ok()).count()

@@ -1,4 +1,4 @@
-//! A pool that was written in format 1, which every later build must open whole. Never make it again.
+//! Pools that were written in formats 1 and 2, which every later build must open whole. Never make them again.
 
 use std::fs;
 use std::path::Path;
@@ -16,12 +16,16 @@ fn assert_named(volume: &Volume, name: &str) {
     assert!(fs::read(path).unwrap().starts_with(name.as_bytes()), "{name}");
 }
 
-#[test]
-fn a_pool_of_format_1_opens_whole() {
+fn serving_fixture(name: &str) -> Rig {
     let sandbox = Sandbox::new();
     let pool = sandbox.disk("pool", "xfs", 4096 * MIB);
-    sh!("tar", "-xJf", Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/format-1.tar.xz"), "-C", pool);
-    let rig = Rig::serving(pool, sandbox, &[]);
+    sh!("tar", "-xJf", Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name), "-C", pool);
+    Rig::serving(pool, sandbox, &[])
+}
+
+#[test]
+fn a_pool_of_format_1_opens_whole() {
+    let rig = serving_fixture("format-1.tar.xz");
     let (listed, snapshots) = (rig.list().unwrap(), rig.snapshots());
     assert_eq!((listed.len(), snapshots.len()), (5, 3));
 
@@ -52,8 +56,43 @@ fn a_pool_of_format_1_opens_whole() {
 }
 
 #[test]
-fn a_record_of_format_1_is_read_and_written_without_loss() {
-    let record = bowline_csi::pool::Record::from_peer(RECORD.as_bytes()).unwrap();
-    let value = |text: &[u8]| serde_json::from_slice::<serde_json::Value>(text).unwrap();
-    assert_eq!(value(&record.for_peer()), value(RECORD.as_bytes()));
+fn a_pool_with_records_of_format_2_opens_whole() {
+    let rig = serving_fixture("format-2.tar.xz");
+    let claims = [
+        rig.claim("decimal").kind("ext4").size(20_000_000),
+        rig.claim("journal").kind("ext4").size(16 * MIB).mounted_with(&["data=journal"]),
+        rig.claim("odd").kind("raw").size(MIB + 512),
+    ];
+    let (listed, snapshots) = (rig.list().unwrap(), rig.snapshots());
+    assert_eq!((listed.len(), snapshots.len()), (3, 3));
+    for claim in claims {
+        let volume = claim.up();
+        assert_named(&volume, &claim.request.name);
+        let snapshot = snapshots.iter().find(|snapshot| snapshot.source_volume_id == volume.id).unwrap();
+        assert_eq!(snapshot.size_bytes, claim.request.capacity_range.unwrap().required_bytes);
+        let mut restore = claim.clone().from(&snapshot.snapshot_id);
+        restore.request.name += " restored";
+        assert_named(&restore.up(), &claim.request.name);
+    }
+}
+
+#[test]
+fn records_of_each_format_are_read_and_written_without_loss() {
+    for text in [RECORD, include_str!("../fixtures/format-2-record.json")] {
+        let record = bowline_csi::pool::Record::from_peer(text.as_bytes()).unwrap();
+        let value = |text: &[u8]| serde_json::from_slice::<serde_json::Value>(text).unwrap();
+        assert_eq!(value(&record.for_peer()), value(text.as_bytes()));
+    }
+}
+
+#[test]
+fn a_record_says_format_2_only_while_it_needs_to() {
+    let rig = Rig::on_disk("xfs", 2048 * MIB, &[]);
+    let [round, decimal] = [512 * MIB, 400_000_000].map(|size| rig.claim(&size.to_string()).size(size).up());
+    let odd = rig.claim("odd").kind("raw").size(MIB + 512).up();
+    round.snapshot("snap").unwrap();
+    assert_eq!([&round, &decimal, &odd].map(|volume| rig.record(volume)["format"].clone()), [1, 2, 2]);
+    decimal.expand(512 * MIB).unwrap();
+    assert_eq!(rig.record(&decimal)["format"], 1);
+    assert!(fs::read_to_string(rig.pool.join("pool.json")).unwrap().contains(r#""format": 1"#));
 }

@@ -118,3 +118,27 @@ fn a_node_reads_only_what_the_controller_gave_it_leave_to() {
     assert_eq!(chunks.iter().map(|chunk| chunk.data.len()).sum::<usize>(), 1 << 20, "unwritten space was sent");
     refused(csi.finish(node.pull(request)), Code::PermissionDenied, "no leave");
 }
+
+#[test]
+fn a_node_that_is_told_to_stop_breaks_its_transfer_off_and_that_goes_on_later() {
+    for stopped in [0, 1] {
+        // At this rate the transfer would outlast the time that a node is given to stop.
+        let mut split = Split::on_disks([("ext4", GIB), ("ext4", GIB)], &["--transfer-limit=1Mi"]);
+        let source = split.claim("source").kind("raw").size(64 * MIB).on("node-a").up();
+        write_synced(&source.target, &noise(1, 64 * MIB)).unwrap();
+        let claim = split.claim("copy").kind("raw").size(64 * MIB).on("node-b").from(&source.snapshot("snap").unwrap());
+        std::thread::scope(|scope| {
+            let restore = scope.spawn(|| claim.try_create());
+            eventually("the transfer", || split.nodes[0].log().contains("Pull").then_some(()));
+            assert!(split.nodes[stopped].stop().success());
+            refused(restore.join().unwrap(), Code::Unavailable, "is stopping");
+        });
+        assert!(!split.nodes[stopped].log().contains("still under way"));
+        for node in &mut split.nodes {
+            node.arguments.pop();
+            node.restart();
+        }
+        eventually("the copy", || claim.try_create().ok()).up();
+        claim.create().assert_holds(1);
+    }
+}

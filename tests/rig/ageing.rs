@@ -1,7 +1,7 @@
 //! Writes as a database does over months: small blocks, all over the volume.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
@@ -36,10 +36,10 @@ pub fn random_blocks(seed: u64, count: u64, size: u64) -> Vec<u64> {
 }
 
 impl Volume {
-    /// Writes these blocks of a raw volume, durably. Each gets bytes that depend on `seed` and its number.
+    /// Writes these blocks of the device or the data file, durably. Each gets bytes that depend on `seed` and its number.
     pub fn scatter(&self, seed: u64, blocks: &[u64]) -> io::Result<()> {
         // Through the cache, which sends many at once.
-        let device = File::options().write(true).open(&self.target)?;
+        let device = File::options().write(true).open(self.data_path())?;
         blocks.iter().try_for_each(|block| device.write_all_at(&noise(seed ^ block, BLOCK), block * BLOCK))?;
         device.sync_data()?;
         Ok(rustix::fs::fadvise(&device, 0, None, rustix::fs::Advice::DontNeed)?)
@@ -47,7 +47,7 @@ impl Volume {
 
     #[track_caller]
     pub fn assert_scattered(&self, seed: u64, blocks: &[u64]) {
-        let device = open_direct(&self.target).unwrap();
+        let device = open_direct(&self.data_path()).unwrap();
         let mut buffer = Buffer::default();
         for block in blocks {
             buffer.read(&device, &(block * BLOCK..(block + 1) * BLOCK)).unwrap();
@@ -55,11 +55,12 @@ impl Volume {
         }
     }
 
-    /// Writes every byte of a raw volume again as it is, and asserts that each write succeeds.
+    /// Writes every byte of a volume that is raw or not mounted again as it is, and asserts that each write succeeds.
     #[track_caller]
     pub fn assert_can_be_rewritten(&self) {
-        let device = open_direct(&self.target).unwrap();
-        let size = self.visible_size();
+        let mut device = open_direct(&self.attach().unwrap()).unwrap();
+        let size = device.seek(SeekFrom::End(0)).unwrap();
+        assert!(size >= self.size, "the device is cut off");
         let mut buffer = Buffer::default();
         for start in (0..size).step_by(CHUNK.try_into().unwrap()) {
             buffer.read(&device, &(start..size.min(start + CHUNK))).unwrap();

@@ -2,7 +2,7 @@
 
 use super::gluster::Gluster;
 use super::split::{NODES, Split};
-use super::{Claim, GIB, Sandbox, Server};
+use super::{Claim, GIB, MIB, Sandbox, Server};
 use crate::sh;
 
 const SERVER: &str = "10.202.0.1";
@@ -17,10 +17,10 @@ pub enum Share {
 impl Share {
     pub const ALL: [Self; 2] = [Self::Folder, Self::Gluster];
 
-    /// Gives a sandbox with a network of its own, in which 2 GiB are shared.
+    /// Gives a sandbox with a network of its own, in which a little over 2 GiB are shared.
     pub fn make(self) -> (Sandbox, Option<Gluster>) {
         let sandbox = Sandbox::with_network();
-        let disk = sandbox.disk("shared", "xfs", 2 * GIB);
+        let disk = sandbox.disk("shared", "xfs", 2 * GIB + 256 * MIB);
         // Gluster refuses 127.0.0.1.
         sh!("ip", "address", "add", SERVER, "dev", "lo");
         let mut gluster = (self == Self::Gluster).then(|| Gluster::start(&sandbox, &disk, SERVER));
