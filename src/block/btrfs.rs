@@ -75,9 +75,3 @@ pub fn set_written_in_place(file: &File, is_wanted: bool) -> Result<()> {
 pub fn update_free_space(file: &File) -> Result<()> {
     Ok(super::sys::btrfs_commit(file).doing("commit the btrfs")?)
 }
-
-/// Whether a balance of the mounted btrfs has been paused, and so will not end by itself.
-pub(super) fn has_paused_balance(root: &File) -> bool {
-    let operation = |id| std::fs::read_to_string(format!("/sys/fs/btrfs/{id}/exclusive_operation")).ok();
-    super::sys::btrfs_id(root).ok().and_then(operation).is_some_and(|name| name.trim() == "balance paused")
-}

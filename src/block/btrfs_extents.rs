@@ -81,7 +81,7 @@ impl Remnant {
             for chunk in chunks(std::iter::once(Ok(piece.range.clone())), size) {
                 let chunk = chunk?;
                 let length = chunk.end - chunk.start;
-                // Reading it now also fills the cache, so the comparison keeps writers waiting only briefly.
+
                 buffer.read(file, &chunk)?;
                 scratch.set_len(size)?;
                 if piece.is_unwritten {
@@ -89,6 +89,9 @@ impl Remnant {
                 } else {
                     scratch.write_all_at(&buffer, chunk.start)?;
                 }
+                // A page that was read beside a direct write can be stale. The kernel has to compare what it reads
+                // while it keeps writers out.
+                rustix::fs::fadvise(file, 0, None, Advice::DontNeed)?;
                 is_complete &= sys::deduplicate(scratch, file, chunk.start, length)?;
                 scratch.set_len(0)?;
                 rustix::fs::fadvise(file, 0, None, Advice::DontNeed)?;

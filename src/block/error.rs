@@ -53,8 +53,6 @@ pub enum Error {
     UnreplayedLog,
     #[error("the kernel refuses to grow this {filesystem} while it is mounted: {cause}; {way_out}")]
     OnlineGrowthRefused { filesystem: Filesystem, cause: &'static str, way_out: &'static str },
-    #[error("the btrfs cannot grow while a balance or a change of its devices is running; try again afterwards")]
-    BtrfsBusy,
     #[error("the filesystem is mounted read-only, so it cannot grow; it grows when it is next staged writable")]
     ReadOnlyGrowth,
 }

@@ -4,7 +4,7 @@ use rustix::io::Errno;
 
 use super::ext4::Superblock;
 use super::sys::{self, XfsGrowth};
-use super::{Disk, Error, Filesystem, Mount, MountOptions, Result, btrfs, ext4};
+use super::{Disk, Error, Filesystem, Mount, MountOptions, Result, ext4};
 use crate::os::Context;
 
 /// XFS leaves out a last allocation group of fewer blocks than this.
@@ -61,7 +61,9 @@ pub fn grow_online(filesystem: Filesystem, mount: &Mount, device: &Disk) -> Resu
             let Some(superblock) = Superblock::read(device.file())? else { return Ok(()) };
             let way_out = match superblock.is_safe_to_grow_offline() {
                 true => "it grows when it is next staged",
-                false => "its layout is unsafe to grow offline, so mend that or restore a snapshot into a larger claim",
+                false => {
+                    "its layout is unsafe to grow offline; unless it is encrypted, restore a snapshot into a larger claim"
+                }
             };
             match rustix::fs::ext4_ioc_resize_fs(&root, size / superblock.block_size()) {
                 Err(Errno::PERM) if superblock.has_errors() => {
@@ -71,13 +73,12 @@ pub fn grow_online(filesystem: Filesystem, mount: &Mount, device: &Disk) -> Resu
                 grown => grown.doing("grow the ext4")?,
             }
         }
-        Filesystem::Btrfs => match sys::btrfs_grow(&root).doing("grow the btrfs")? {
-            true => {}
-            false if btrfs::has_paused_balance(&root) => {
-                return refused("a balance is paused", "resume or cancel that, and it grows when it is next staged");
+        Filesystem::Btrfs => {
+            // Kubelet starts no pod while a growth fails in a way that it would retry, and a balance can take hours.
+            if !sys::btrfs_grow(&root).doing("grow the btrfs")? {
+                return refused("a balance or the like has not ended", "it grows when it is next staged after that");
             }
-            false => return Err(Error::BtrfsBusy),
-        },
+        }
     }
     Ok(())
 }

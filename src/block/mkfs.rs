@@ -70,8 +70,7 @@ fn ext4_inodes(size: u64) -> u64 {
     (size / 4096).clamp(8192, 131_072).max(size / 16384)
 }
 
-/// In MiB. It meets mkfs.ext4's own choice at each of that one's steps, and rises evenly in between, so that a
-/// volume just past a step does not hold less than one just before it.
+/// In MiB. mkfs.ext4's own choice rises in steps. This one rises evenly, so that a larger volume never holds less.
 fn ext4_journal_size(size: u64) -> u64 {
     if size <= 2 * GIB { (size / (32 * MIB)).max(4) } else { (size / (128 * MIB)).clamp(64, 1024) }
 }

@@ -65,9 +65,11 @@ impl MapReserve {
         sys::xfs_reserve(file).is_ok_and(|reserve| reserve.blocks == self.blocks_for(bytes))
     }
 
-    /// Sizes the reserve for `bytes` of extent maps, until the filesystem is next mounted.
-    pub fn hold(&self, file: &File, bytes: u64) -> nix::Result<()> {
-        sys::xfs_set_reserve(file, self.blocks_for(bytes))
+    /// Sizes the reserve for `bytes` of extent maps, until the filesystem is next mounted. It grows by at most
+    /// `affordable` bytes, because xfs would take every free block to fill it.
+    pub fn hold(&self, file: &File, bytes: u64, affordable: u64) -> nix::Result<()> {
+        let most = sys::xfs_reserve(file)?.blocks + affordable / self.block_size;
+        sys::xfs_set_reserve(file, self.blocks_for(bytes).min(most))
     }
 
     /// The bytes that [`Self::hold`] has taken out of the filesystem's free space.

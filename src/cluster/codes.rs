@@ -122,7 +122,6 @@ fn of_block(error: &block::Error) -> Code {
         BadMkfsOption { .. } | BadMountOption { .. } => Code::InvalidArgument,
         NoFreeDevice => Code::ResourceExhausted,
         NfsRefused { .. } => Code::Unavailable,
-        BtrfsBusy => Code::Aborted,
         ToolFailed { .. } | Unmountable { .. } => Code::Internal,
         NoLoopSupport(_)
         | NoDeviceMapper(_)

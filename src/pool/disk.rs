@@ -99,7 +99,7 @@ impl Disk {
     }
 
     /// If another thread books the image meanwhile, neither figure is known to be the newer, so it looks again.
-    fn measure_one(&self, id: ImageId, mut before: Promise) {
+    pub fn measure_one(&self, id: ImageId, mut before: Promise) {
         loop {
             let after = before.clone().measured(id);
             // A debt may fall only once the free space shows what was taken for it.
@@ -201,14 +201,15 @@ impl Disk {
 
     /// Has an xfs keep the room for thick images' extent maps where thin volumes and other files cannot take it.
     /// An ext4 needs none: with no block left for its map, it writes zeros and keeps the extent whole.
-    pub fn hold_room_for_maps(&self, directory: &Directory) {
+    /// A pool that was filled without counting its maps may not afford all of it. `unowed` says what is left.
+    pub fn hold_room_for_maps(&self, directory: &Directory, unowed: impl FnOnce() -> u64) {
         let Some(reserve) = &directory.map_reserve else { return };
         let owed = || u64::try_from(self.books.lock().totals.map_debt).unwrap_or_default();
         if reserve.is_sized_for(&directory.handle, owed()) {
             return;
         }
         let _resizing = self.resizing_reserve.write();
-        if let Err(error) = reserve.hold(&directory.handle, owed()) {
+        if let Err(error) = reserve.hold(&directory.handle, owed(), unowed()) {
             tracing::warn!(%error, "cannot keep room for the extent maps of thick volumes");
         }
     }

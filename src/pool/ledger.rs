@@ -151,13 +151,29 @@ impl Ledger {
         self.hold_room_for_maps();
     }
 
-    /// Whether writing to the image may take new blocks.
+    /// Whether writing to the image may take new blocks. The books may say so wrongly until it is next measured.
     pub fn needs_space(&self, id: ImageId) -> bool {
-        let needs = |Promise { terms, usage, .. }: Promise| {
-            terms.size > 0
-                && (usage.data < terms.size || terms.provisioning == Provisioning::Thin || !self.directory.reserves())
+        self.always_needs_space(id) || self.booked(id).is_some_and(|promise| promise.usage.data < promise.terms.size)
+    }
+
+    /// Whether that is so whatever blocks the image has. An image whose record cannot be read may be thin.
+    pub fn always_needs_space(&self, id: ImageId) -> bool {
+        let needs = |Promise { terms, .. }: Promise| {
+            let is_unreserved = terms.provisioning == Provisioning::Thin || !self.directory.reserves();
+            terms.length() == 0 || terms.size > 0 && is_unreserved
         };
         self.booked(id).is_some_and(needs)
+    }
+
+    /// Like [`Self::needs_space`], but measures the image if the answer depends on that.
+    pub fn surely_needs_space(&self, id: ImageId) -> bool {
+        if self.needs_space(id)
+            && !self.always_needs_space(id)
+            && let Some(promise) = self.booked(id)
+        {
+            self.disk.measure_one(id, promise);
+        }
+        self.needs_space(id)
     }
 
     pub fn may_share_blocks(&self, id: ImageId) -> bool {
@@ -170,7 +186,7 @@ impl Ledger {
     }
 
     pub fn hold_room_for_maps(&self) {
-        self.disk.hold_room_for_maps(&self.directory);
+        self.disk.hold_room_for_maps(&self.directory, || self.unowed_bytes().unwrap_or_default());
     }
 }
 

@@ -216,6 +216,16 @@ impl Pool {
         self.ledger.needs_space(id)
     }
 
+    /// Whether that is so whatever blocks the image has. This does no I/O.
+    pub fn always_needs_space(&self, id: ImageId) -> bool {
+        self.ledger.always_needs_space(id)
+    }
+
+    /// The same as [`Self::needs_space`], after a new measurement if one could change the answer.
+    pub fn surely_needs_space(&self, id: ImageId) -> bool {
+        self.ledger.surely_needs_space(id)
+    }
+
     /// Whether a direct write that finds no room is sure to fail, and cannot pass for a success.
     pub fn reports_failed_writes(&self) -> bool {
         self.directory.reports_failed_writes()
@@ -404,6 +414,13 @@ fn stored_record(directory: &Directory, id: ImageId) -> Result<Option<Record>> {
         if contradicts_image(&record)? {
             let cause = if record.is_none() { "it is missing" } else { "it is a draft's, and the image is finished" };
             return Err(damaged(cause.into()));
+        }
+    }
+    // Nor is a draft whose source may have handed over to it.
+    if record.is_none() && directory.folders.is_none() && directory.has(id, Part::Draft)? {
+        let spare = directory.read_spare(id)?.and_then(|text| Record::decode(id, &text).ok());
+        if spare.is_some_and(|spare| spare.may_be_handed_to()) && directory.read_record(id)?.is_none() {
+            return Err(damaged("it is missing".into()));
         }
     }
     Ok(record)

@@ -53,6 +53,10 @@ impl Record {
         }
     }
 
+    pub fn handed_to(&self) -> Option<PoolId> {
+        if let Some(Passage::HandedOver { to, .. }) = self.passage { Some(to) } else { None }
+    }
+
     /// Whether a draft has all that was to be sent, durably.
     pub fn is_filled(&self) -> bool {
         self.progress == Some(self.size)

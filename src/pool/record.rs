@@ -260,7 +260,7 @@ impl Record {
     pub fn restore_size(&self) -> u64 {
         // Records of format 1 do not say, but a size that is just above a round decimal one was rounded up from it.
         let capacity = self.capacity();
-        let decimal = capacity - capacity % 500_000_000;
+        let decimal = capacity - capacity % 100_000_000;
         let was_rounded = decimal.next_multiple_of(MIB) == capacity && !capacity.is_multiple_of(256 * MIB);
         self.requested.unwrap_or(if was_rounded { decimal } else { capacity })
     }

@@ -50,19 +50,15 @@ impl Pool {
         Ok(self.abilities().maps_extents && !extents::shares_any(image).doing("map the image")?)
     }
 
-    /// Whether the records show that no other image can have any of this one's blocks.
-    pub fn is_last_of_family(&self, record: &Record) -> Result<bool> {
+    /// The records of the images that may share blocks, or `None` while one of them is still being made.
+    pub fn sharing_records(&self) -> Result<Option<Vec<Record>>> {
         self.catch_up()?;
-        for id in self.sharing_images().into_iter().filter(|id| *id != record.id) {
-            // A copy that is still being made has no record, and could be of anything.
-            let Some(other) = self.record(id)? else { return Ok(false) };
-            // Records of format 1 name no family. Of those, two that are both originals cannot be related.
-            let involves_copy = record.family.is_some() || record.source.or(other.source).is_some();
-            if other.family == record.family && involves_copy {
-                return Ok(false);
-            }
-        }
-        Ok(true)
+        self.sharing_images().into_iter().map(|id| self.record(id)).collect()
+    }
+
+    /// Has the images that are recorded as sharing blocks looked at again.
+    pub fn review_sharing(&self) {
+        self.ledger.disk.note_copy_deleted();
     }
 
     /// Whether an image that shares nothing any more still holds blocks that it once shared.
@@ -131,5 +127,19 @@ impl Pool {
         }
         copy.promise(0)?;
         self.ledger.check_solvent()
+    }
+}
+
+impl Record {
+    /// Whether these records of all sharing images show that no other can have any of this one's blocks.
+    pub fn is_last_of_family(&self, all: &[Record]) -> bool {
+        let is_related = |other: &Record| {
+            // Records of format 1 name no family. Of those, two that are both originals cannot be related.
+            let involves_copy = self.family.is_some() || self.source.or(other.source).is_some();
+            // A record that was rebuilt from its image has lost its family.
+            let is_its_copy = self.family.is_none() && other.source == Some(self.id);
+            other.family == self.family && involves_copy || is_its_copy
+        };
+        !all.iter().any(|other| other.id != self.id && is_related(other))
     }
 }

@@ -243,7 +243,16 @@ impl Ledger {
     /// What could be used for a moment without harm to any promise.
     pub fn spare_bytes(&self) -> Result<u64> {
         let figures = self.figures()?;
-        Ok(bytes(figures.free - figures.totals.thick_debt - figures.floor()))
+        // Well above the floor, at which volumes would be stopped.
+        Ok(bytes(figures.free - figures.totals.thick_debt - figures.floor() * 3 / 2))
+    }
+
+    /// The filesystem's free space, less the reserve and what thick volumes need for their data.
+    pub fn unowed_bytes(&self) -> Result<u64> {
+        let thick_debt = self.disk.books.lock().totals.thick_debt;
+        let disk = self.statistics()?;
+        let in_bytes = |blocks: u64| i128::from(blocks) * i128::from(disk.f_frsize);
+        Ok(bytes(in_bytes(disk.f_bavail) - thick_debt - self.reserve_of(in_bytes(disk.f_blocks))))
     }
 
     fn statistics(&self) -> Result<StatVfs> {

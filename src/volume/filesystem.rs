@@ -33,8 +33,8 @@ impl Volume<'_> {
         }
         match block::grow_online(filesystem, &mount, device) {
             Err(block::Error::OnlineGrowthRefused { .. }) if filesystem == Filesystem::Ext4 => drop(mount),
-            // Mounting resumes a balance. Kubelet asks for the growth again once the pod has its volume.
-            Err(block::Error::OnlineGrowthRefused { .. } | block::Error::BtrfsBusy) => return Ok(mount),
+            // Mounting resumes a balance, and the pod must not wait for that.
+            Err(block::Error::OnlineGrowthRefused { .. }) => return Ok(mount),
             grown => return Ok(grown.map(|()| mount)?),
         }
         self.grow_ext4_offline(device)?;

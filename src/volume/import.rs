@@ -232,18 +232,15 @@ impl<'a> Job<'a> {
             draft.record.content = Content::Raw;
             return Ok(draft);
         };
-        let found = probe::signature(&draft.image)?;
-        let (kind, largest_sector) =
-            found.map_or(("no filesystem".into(), 0), |found| (found.kind, found.largest_sector));
+        let kind = probe::signature(&draft.image)?.unwrap_or("no filesystem".into());
         let filesystem =
             kind.parse().ok().filter(|found| named.is_none_or(|named| named == *found)).ok_or_else(|| {
                 let wanted = named.map_or("xfs, ext4 or btrfs", Filesystem::name);
                 self.refusal(format!("it holds {kind}, not {wanted}; for a raw block volume add --block"))
             })?;
-        let sector_size = self.import.parameters.sector_size.unwrap_or(if largest_sector >= 4096 { 4096 } else { 512 });
+
         draft.record.content = Content::Filesystem(filesystem);
         draft.record.layout.filesystem = Some(filesystem);
-        draft.record.layout.sector_size = sector_size;
         draft.record.journals_data = self.node.with_draft_device(&draft, |disk| {
             (filesystem == Filesystem::Btrfs).then(|| btrfs::replay_and_renew_id(disk)).transpose()?;
             block::grow_copy(filesystem, disk)?;

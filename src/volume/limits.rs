@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{Error, Result, Volume};
-use crate::block::Limits;
+use crate::block::{Filesystem, Limits, ext4};
 use crate::pool::Record;
 use crate::quantity::Bytes;
 
@@ -55,6 +55,18 @@ fn limit(key: &'static str, text: &str) -> Result<u64> {
 }
 
 impl Volume<'_> {
+    /// Asks a mounted ext4 whether it journals its data, since a record of format 1 does not say.
+    pub(super) fn note_journal_mode(&mut self) -> Result<()> {
+        if self.record.filesystem() != Some(Filesystem::Ext4) {
+            return Ok(());
+        }
+        let Some(device) = self.mapped_device()? else { return Ok(()) };
+        let Some(disk) = self.disk_if_unlocked(&device)? else { return Ok(()) };
+        // This fails if it is not mounted.
+        let Ok(journals_data) = ext4::journals_data(&disk) else { return Ok(()) };
+        self.update(|record| record.journals_data = journals_data)
+    }
+
     /// Puts the record's limits in force, if the volume is staged.
     pub(super) fn restore_limits(&self) -> Result<()> {
         let devices = &self.node.devices;

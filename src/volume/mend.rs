@@ -9,11 +9,12 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Error, Node, Parameters, Result};
+use super::{Error, Node, Parameters, Result, Volume};
 use crate::block::{Filesystem, LoopDevice, luks, probe};
 use crate::os::Context;
 use crate::pool::{
-    self, Content, Header, Holder, Image, ImageId, Kind, Layout, Lock, Passage, Pool, PoolId, Provisioning, Record,
+    self, Arrival, Content, Header, Holder, Image, ImageId, Kind, Layout, Lock, Passage, Pool, PoolId, Provisioning,
+    Record,
 };
 
 /// What an operator knows of a volume whose spare record is lost too.
@@ -26,14 +27,25 @@ pub struct Description {
 }
 
 /// What the other pools have of the image.
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub enum OtherCopy {
     None,
     /// A whole draft, which this pool may have handed over to.
     Draft,
+    /// The source of a move that has been decided, with its record.
+    HandedOver(PoolId, Box<Record>),
     Present(PoolId),
     /// Some pool did not answer.
     Unknown,
+}
+
+/// What this pool has to show that its copy has moved away.
+#[derive(Clone, Copy, PartialEq)]
+enum Evidence {
+    None,
+    Shown,
+    /// It would have been in the record.
+    Lost,
 }
 
 struct Mending<'a> {
@@ -53,30 +65,45 @@ impl Node {
                 readable => return Ok(readable.map(|_| format!("The record of {id} is whole."))?),
             }
             let spare = pool.spare_record(id)?;
-            let origin = if spare.is_some() { "its spare copy" } else { "the image, which does not tell its claim" };
-            let record = match pool.finished_image(id)? {
-                Some(image) => {
+            let mut origin =
+                if spare.is_some() { "its spare copy" } else { "the image, which does not tell its claim" };
+            let record = match (pool.finished_image(id)?, other) {
+                (Some(image), other) => {
                     let device = node.devices.find(id, &image.metadata().doing("inspect the image")?)?;
-                    Mending { node, pool, id, image, device }.record(spare, other, &given)?
+                    Mending { node, pool, id, image, device }.record(spare, &other, &given)?
                 }
-                // Its image is a draft or has gone, so there is nothing that the record could put at risk.
-                None => spare.map_or_else(|| tombstone(id, other), Ok)?,
+                // Its image is a draft, or has gone.
+                (None, OtherCopy::Unknown) => {
+                    let problem = "a move may depend on its draft, and a pool is silent".into();
+                    return Err(Error::CannotMend { id, problem });
+                }
+                (None, OtherCopy::HandedOver(from, source)) if source.handed_to() == Some(pool.id()) => {
+                    origin = "the source of its move";
+                    filled_draft(from, &source)
+                }
+                (None, _) => spare.unwrap_or_else(|| tombstone(id)),
             };
             pool.reinstate(&record)?;
-            node.adopt(pool, vec![record]);
+            node.count_as_attached(std::slice::from_ref(&record));
+            if let Err(error) = (Volume { node, pool, record }).thaw_if_recorded() {
+                tracing::error!(%error, "the volume may still be frozen");
+            }
             Ok(format!("The record of {id} is mended from {origin}."))
         })
         .await
     }
 }
 
-fn tombstone(id: ImageId, other: OtherCopy) -> Result<Record> {
-    if matches!(other, OtherCopy::Unknown) {
-        return Err(Error::CannotMend { id, problem: "its draft may be the only copy, and a pool is silent".into() });
-    }
+/// A source hands over only once the target's draft is whole and durable.
+fn filled_draft(from: PoolId, source: &Record) -> Record {
+    let passage = Some(Passage::Arriving(Arrival { from, ticket: source.ticket(), base: None }));
+    Record { passage, progress: Some(source.size), ..source.for_target() }
+}
+
+fn tombstone(id: ImageId) -> Record {
     let layout =
         Layout { provisioning: Provisioning::Thin, sector_size: 512, filesystem: None, mkfs_options: String::new() };
-    Ok(Record { deleted: true, ..Record::blank(id, id.to_string(), crate::quantity::MIB, layout) })
+    Record { deleted: true, ..Record::blank(id, id.to_string(), crate::quantity::MIB, layout) }
 }
 
 impl Mending<'_> {
@@ -84,15 +111,18 @@ impl Mending<'_> {
         Error::CannotMend { id: self.id, problem: problem.into() }
     }
 
-    fn record(&self, spare: Option<Record>, other: OtherCopy, given: &Description) -> Result<Record> {
-        let may_have_left = match &spare {
-            Some(spare) => spare.ticket().is_some() && spare.arrival().is_none(),
-            None => self.pool.may_be_elsewhere(self.id)?,
+    fn record(&self, spare: Option<Record>, other: &OtherCopy, given: &Description) -> Result<Record> {
+        let departure = match &spare {
+            Some(spare) if spare.ticket().is_some() && spare.arrival().is_none() => Evidence::Shown,
+            // Only the pool that made an image marks its leaving.
+            None if self.id.pool != self.pool.id() => Evidence::Lost,
+            None if self.pool.may_be_elsewhere(self.id)? => Evidence::Shown,
+            _ => Evidence::None,
         };
         let mut record = spare.map_or_else(|| self.rebuild(given), Ok)?;
         record.deleted = false;
         record.progress = None;
-        record.passage = self.passage(&record, may_have_left, other)?;
+        record.passage = self.passage(&record, departure, other)?;
         // Thawing what is not frozen does no harm.
         record.frozen |= self.device.is_some();
         self.forbid_formatting(&mut record)?;
@@ -100,13 +130,15 @@ impl Mending<'_> {
         Ok(record)
     }
 
-    fn passage(&self, record: &Record, may_have_left: bool, other: OtherCopy) -> Result<Option<Passage>> {
+    fn passage(&self, record: &Record, departure: Evidence, other: &OtherCopy) -> Result<Option<Passage>> {
         let ticket = record.ticket().unwrap_or_default();
         Ok(match (other, record.passage) {
-            (OtherCopy::Unknown, _) if may_have_left => {
+            (OtherCopy::Unknown, _) if departure != Evidence::None => {
                 return Err(self.refusal("it may have moved to a pool that is silent; bring that back, or retire it"));
             }
-            (OtherCopy::Present(to), _) if may_have_left && self.device.is_none() => {
+            (&OtherCopy::Present(to), _)
+                if departure == Evidence::Shown && self.device.is_none() && to != self.pool.id() =>
+            {
                 Some(Passage::HandedOver { ticket, to })
             }
             (OtherCopy::Present(_), _) => {
@@ -138,7 +170,7 @@ impl Mending<'_> {
     }
 
     fn probed_filesystem(&self) -> Result<Option<Filesystem>> {
-        Ok(probe::signature(&self.image)?.and_then(|found| found.kind.parse().ok()))
+        Ok(probe::signature(&self.image)?.and_then(|found| found.parse().ok()))
     }
 
     /// A device never exists without its record saying so.
@@ -167,7 +199,7 @@ impl Mending<'_> {
         let parameters = Parameters::parse(&given.parameters)?;
         let metadata = self.image.metadata().doing("inspect the image")?;
         let is_described = given.is_raw || given.filesystem.is_some();
-        let is_luks = probe::signature(&self.image)?.is_some_and(|found| found.kind == "crypto_LUKS");
+        let is_luks = probe::signature(&self.image)?.is_some_and(|found| found == "crypto_LUKS");
         let filesystem = if is_described { given.filesystem } else { self.probed_filesystem()? };
         if !is_described && filesystem.is_none() {
             return Err(self.refusal(

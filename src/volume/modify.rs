@@ -42,6 +42,9 @@ impl Node {
             let limits = changes.limits.applied_to(volume.record.limits);
             let sector_size = changes.sector_size.unwrap_or(volume.record.layout.sector_size);
             check_sector_size(&volume.record, sector_size)?;
+            if limits.restrict_writes() {
+                volume.note_journal_mode()?;
+            }
             check_enforceable(&volume.record, limits)?;
             if !volume.node.devices.mounts(id)?.is_empty() {
                 volume.node.devices.pods.check(limits)?;

@@ -136,8 +136,7 @@ impl Node {
 
     /// Takes over volumes that were attached before this process opened their pool.
     pub(super) fn adopt(&self, pool: &Pool, records: Vec<Record>) {
-        let own = records.iter().filter(|record| record.holders.iter().any(|holder| holder.node == self.id()));
-        self.attached.lock().extend(own.map(|record| record.id));
+        self.count_as_attached(&records);
         for id in records.iter().filter(|record| record.frozen).map(|record| record.id) {
             let thaw = || {
                 let _shared_turn = pool.take_turn(id)?;
@@ -147,6 +146,11 @@ impl Node {
                 tracing::error!(%error, "a volume may still be frozen");
             }
         }
+    }
+
+    pub(super) fn count_as_attached(&self, records: &[Record]) {
+        let own = records.iter().filter(|record| record.holders.iter().any(|holder| holder.node == self.id()));
+        self.attached.lock().extend(own.map(|record| record.id));
     }
 
     pub(super) fn slot_named(&self, name: &str) -> Result<Arc<Slot>> {

@@ -26,7 +26,9 @@ impl Node {
 
         let is_unformatted = matches!(record.content, Content::Blank | Content::Formatting);
         let has_mkfs_options = is_unformatted && !record.layout.mkfs_options.is_empty();
-        if !has_mkfs_options && !options.has_filesystem_options() {
+        // An imported ext4 may journal its data by default, which only a mount shows.
+        let may_escape_limits = filesystem == Filesystem::Ext4 && !is_unformatted && record.limits.restrict_writes();
+        if !has_mkfs_options && !options.has_filesystem_options() && !may_escape_limits {
             return Ok(());
         }
         let is_locked = matches!(record.header, Some(Header::Formatting | Header::Written));
@@ -39,13 +41,25 @@ impl Node {
         draft.forget_progress()?;
         draft.extend()?;
         if is_unformatted {
+            // A source may hold data that its record does not know of. Staging refuses such a copy, as it does the source.
+            let is_unaccounted = draft.record.content == Content::Blank
+                && draft.record.source.is_some()
+                && !draft.image.looks_blank(0..draft.record.size)?;
+            if is_unaccounted {
+                return Ok(Mount::check_options(filesystem, &options)?);
+            }
             return self.format_draft(draft, filesystem, &options);
         }
-        match self.with_draft_device(draft, |disk| Ok(Mount::new(filesystem, disk, &options).map(drop)?)) {
+        let journals_data = self.with_draft_device(draft, |disk| {
+            let _mount = Mount::new(filesystem, disk, &options)?;
+            Ok(filesystem == Filesystem::Ext4 && ext4::journals_data(disk)?)
+        });
+        match journals_data {
             // A copy of a damaged volume is made all the same, so that it can be repaired.
-            Err(Error::Block(block::Error::Unmountable { .. })) => Ok(()),
-            mounted => mounted,
+            Err(Error::Block(block::Error::Unmountable { .. })) => {}
+            found => draft.record.journals_data = found?,
         }
+        check_enforceable(&draft.record, draft.record.limits)
     }
 
     fn format_draft(&self, draft: &mut Draft, filesystem: Filesystem, options: &MountOptions) -> Result<()> {

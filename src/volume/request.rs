@@ -181,10 +181,11 @@ impl VolumeSpec {
         };
         // Options are written for one filesystem, so with any the choice must not depend on the size.
         let has_options = !mkfs_options.is_empty() || !self.mount_options()?.suit_any_filesystem();
+        let has_room_for_log = range.limit == 0 || range.limit >= SMALLEST_DEFAULT_XFS;
         let by_size = Filesystem::default_for(range.fit(Unit::Mebibyte, 0, "")?);
+        let by_size = if has_room_for_log { by_size } else { Filesystem::Ext4 };
         let filesystem = named.unwrap_or(if has_options { Filesystem::Xfs } else { by_size });
         let is_default_xfs = named.is_none() && filesystem == Filesystem::Xfs;
-        let has_room_for_log = range.limit == 0 || range.limit >= SMALLEST_DEFAULT_XFS;
         let minimum = if is_default_xfs && has_room_for_log { SMALLEST_DEFAULT_XFS } else { filesystem.minimum_size() };
         let size = range.fit(Unit::Mebibyte, minimum, &format!("the minimum for {filesystem}"))?;
         MkfsOptions::parse(filesystem, &mkfs_options)?;
@@ -221,6 +222,9 @@ pub(super) fn check_sector_size(record: &Record, wanted: u32) -> Result<()> {
         _ if wanted > present => "it can be lowered but not raised",
         _ if record.header.is_some() => "that of an encrypted volume is part of its header",
         Content::Raw => "what a raw block volume holds may count in sectors",
+        Content::Filesystem(_) if record.layout.filesystem.is_none() => {
+            "a raw block volume's user may count in sectors"
+        }
         Content::Blank | Content::Formatting | Content::Filesystem(_) => return Ok(()),
     };
     Err(Error::BadParameter {

@@ -6,7 +6,7 @@ use super::transfer::Remote;
 use super::{Access, Error, Node, Result, Volume, VolumeSpec};
 use crate::block::copy::{copy_data, data_size};
 use crate::block::ext4::Superblock;
-use crate::block::{self, Filesystem, btrfs};
+use crate::block::{self, Filesystem, Mount, MountOptions, btrfs, ext4};
 use crate::failpoint;
 use crate::os::Context;
 use crate::pool::{self, Content, Draft, ImageId, Kind, Layout, Pool, Record};
@@ -93,7 +93,16 @@ impl Node {
         let is_due = |ext4: Superblock| !ext4.is_safe_to_grow_offline() && ext4.is_smaller_than(record.size);
         if Superblock::read(&draft.image)?.is_some_and(is_due) {
             draft.forget_progress()?;
-            self.with_draft_device(draft, |disk| Ok(block::grow_copy(Filesystem::Ext4, disk)?))?;
+            self.with_draft_device(draft, |disk| {
+                let mounted = Mount::new(Filesystem::Ext4, disk, &MountOptions::default()).map(drop);
+                match mounted.and_then(|()| ext4::check(disk)) {
+                    Err(error @ (block::Error::Unmountable { .. } | block::Error::NeedsRepair { .. })) => {
+                        tracing::warn!(%error, "the copy is made for repair, and its ext4 keeps its size");
+                        Ok(())
+                    }
+                    checked => Ok(checked.and_then(|()| block::grow_copy(Filesystem::Ext4, disk))?),
+                }
+            })?;
         }
         Ok(())
     }

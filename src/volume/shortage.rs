@@ -5,6 +5,7 @@
 //! space is watched, and below a floor the devices that could meet such a write are cut off until there is room.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::Duration;
 
@@ -22,11 +23,9 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 impl Node {
     /// For as long as the process lives. `new_devices` wakes it, and it sleeps while the pool has no device.
     pub(super) fn guard_room(self: &Arc<Self>, slot: &Slot, new_devices: &Receiver<()>) {
-        // An earlier process may have stopped some.
-        let mut has_stopped_any = true;
         loop {
             let pool = slot.last_seen().filter(|pool| self.devices.any_volume(|id| pool.has(id)));
-            let woken = match pool.map(|pool| self.guard_once(&pool, &mut has_stopped_any)) {
+            let woken = match pool.map(|pool| self.guard_once(&pool, &slot.has_stopped_volumes)) {
                 Some(pause) => new_devices.recv_timeout(pause),
                 None => new_devices.recv().map_err(|_| RecvTimeoutError::Disconnected),
             };
@@ -37,21 +36,24 @@ impl Node {
     }
 
     /// Returns how long the next look can wait.
-    fn guard_once(&self, pool: &Pool, has_stopped_any: &mut bool) -> Duration {
+    fn guard_once(&self, pool: &Pool, has_stopped_any: &AtomicBool) -> Duration {
         let Ok(headroom) = pool.headroom() else { return LONGEST_PAUSE };
         let volumes = || self.devices.volumes().into_iter().filter(|id| pool.has(*id));
         if headroom.free < headroom.floor {
-            *has_stopped_any = true;
-            for id in volumes().filter(|id| pool.needs_space(*id)) {
+            has_stopped_any.store(true, Ordering::Relaxed);
+            let mut needy: Vec<_> = volumes().filter(|id| pool.needs_space(*id)).collect();
+            // The others have to be measured first, which takes a moment.
+            needy.sort_by_key(|id| !pool.always_needs_space(*id));
+            for id in needy {
                 if let Err(error) = self.stop_if_exposed(pool, id) {
                     tracing::error!(%id, %error, "cannot stop a volume whose pool is nearly full");
                 }
             }
             return LONGEST_PAUSE;
         }
-        if *has_stopped_any && has_recovered(headroom) {
-            let outcomes = volumes().map(|id| self.reconnect(pool, id));
-            *has_stopped_any = outcomes.filter(Result::is_err).count() > 0;
+        if has_recovered(headroom) && has_stopped_any.swap(false, Ordering::Relaxed) {
+            let failures = volumes().filter(|id| self.reconnect(pool, *id).is_err()).count();
+            has_stopped_any.fetch_or(failures > 0, Ordering::Relaxed);
         }
         Duration::from_secs_f64((headroom.free - headroom.floor) as f64 / FASTEST_FILL)
             .clamp(SHORTEST_PAUSE, LONGEST_PAUSE)
@@ -59,16 +61,23 @@ impl Node {
 
     /// Comes before anything can write to a device that has just been mapped or adopted.
     pub(super) fn guard_new_device(&self, pool: &Pool, id: ImageId, device: &LoopDevice) {
-        if could_lose_writes(pool, id, device) && pool.check_headroom().is_err() {
+        let is_stopped = is_exposed(pool, id, device) && pool.check_headroom().is_err() && pool.surely_needs_space(id);
+        if is_stopped {
             self.stop(id, device);
         }
-        self.slot_holding(id).inspect(|slot| slot.wake_guard());
+        if let Some(slot) = self.slot_holding(id) {
+            slot.has_stopped_volumes.fetch_or(is_stopped, Ordering::Relaxed);
+            slot.wake_guard();
+        }
     }
 
     /// It takes no lock on the volume, since it cannot wait for one.
     fn stop_if_exposed(&self, pool: &Pool, id: ImageId) -> Result<()> {
         let Some(image) = pool.image_metadata(id)? else { return Ok(()) };
-        if let Some(device) = self.devices.find(id, &image)?.filter(|device| could_lose_writes(pool, id, device)) {
+        if let Some(device) = self.devices.find(id, &image)?
+            && is_exposed(pool, id, &device)
+            && pool.surely_needs_space(id)
+        {
             self.stop(id, &device);
         }
         Ok(())
@@ -120,7 +129,8 @@ fn has_recovered(Headroom { free, floor }: Headroom) -> bool {
     free >= floor + floor / 2
 }
 
-fn could_lose_writes(pool: &Pool, id: ImageId, device: &LoopDevice) -> bool {
+/// Whether, going by the books, a write to the device could be lost.
+fn is_exposed(pool: &Pool, id: ImageId, device: &LoopDevice) -> bool {
     // xfs sends a write to part of a shared block through the page cache.
     let is_buffered = || !device.has_direct_io() || pool.may_share_blocks(id) && device.sector_size() != Some(4096);
     !device.is_read_only()

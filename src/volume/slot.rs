@@ -1,5 +1,6 @@
 //! A configured pool, which may be out of reach at any moment and come back at any other.
 
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock, mpsc};
 use std::time::{Duration, Instant};
 
@@ -25,6 +26,8 @@ pub(super) struct Slot {
     pub long_reads: Semaphore,
     /// One look at the pool as a whole at a time.
     pub survey_turn: Arc<Semaphore>,
+    /// Whether any volume may have been stopped for lack of space.
+    pub has_stopped_volumes: AtomicBool,
     /// Once seen, no other pool is accepted in this place.
     id: OnceLock<PoolId>,
     /// Never held across I/O.
@@ -54,6 +57,8 @@ impl Slot {
             pulls,
             long_reads,
             survey_turn,
+            // An earlier process may have stopped some.
+            has_stopped_volumes: true.into(),
             id: OnceLock::new(),
             open: Mutex::default(),
             opening: Mutex::default(),

@@ -124,7 +124,7 @@ impl Volume<'_> {
             pods.set(device.number(), limits)?;
             let (grows, disk) = (filesystem.filter(|_| !options.is_read_only()), self.disk(&device)?);
             return match grows.map(|filesystem| block::grow_online(filesystem, &mount, &disk)) {
-                None | Some(Err(block::Error::OnlineGrowthRefused { .. } | block::Error::BtrfsBusy)) => Ok(()),
+                None | Some(Err(block::Error::OnlineGrowthRefused { .. })) => Ok(()),
                 Some(grown) => Ok(grown?),
             };
         }

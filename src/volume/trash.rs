@@ -53,13 +53,16 @@ impl Node {
             let volume = match pool.record(id)? {
                 Some(back) if inode(id)? == inode(kept)? => back,
                 None if node.pool_with(id.kind, id.key).is_none() => {
+                    // A kept record of format 1 does not say whether its image shares blocks.
                     let shares = pool.abilities().reflinks;
                     let back = Record { id, source: None, taken_at: None, kept_until: None, shares, ..record };
                     pool.draft_as_link(back, kept)?.finish()?
                 }
                 _ => return Err(Error::NameTaken { name: record.name, difference: "other data".into() }),
             };
-            Ok(pool.delete(kept).map(|()| volume)?)
+            pool.delete(kept)?;
+            pool.review_sharing();
+            Ok(volume)
         })
         .await
     }

@@ -124,7 +124,7 @@ impl Node {
     ) -> Result<(), (&'static str, Error)> {
         let (id, at) = (*id, |step| move |error| (step, error));
         let size = |mebibytes| SizeRange { required: mebibytes * MIB, limit: mebibytes * MIB };
-        let access = Access::Mount(None);
+        let access = Access::Mount(Some(Filesystem::Xfs));
         let spec =
             VolumeSpec::blank(name.clone(), size(300), access, Parameters::parse(&HashMap::new()).map_err(at("made"))?);
         self.create(id.pool, spec, None).await.map_err(at("made"))?;

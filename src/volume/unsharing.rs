@@ -40,6 +40,9 @@ impl Node {
 
     /// Returns false if some of it has to be tried again.
     fn unshare_all(&self, pool: &Pool) -> bool {
+        if !pool.abilities().maps_extents {
+            return self.end_families(pool).unwrap_or(false);
+        }
         let volumes = pool.sharing_images().into_iter().filter(|id| id.kind == Kind::Volume);
         let outcomes = volumes.map(|id| {
             let outcome = self.check_not_stopping().and_then(|()| self.unshare(pool, id));
@@ -50,12 +53,6 @@ impl Node {
 
     fn unshare(&self, pool: &Pool, id: ImageId) -> Result<bool> {
         let Ok(Some(record)) = pool.record(id) else { return Ok(true) };
-        if !pool.abilities().maps_extents {
-            if pool.is_last_of_family(&record)? {
-                self.leave_family(pool, id)?;
-            }
-            return Ok(true);
-        }
         // This may take long and is safe beside any other work, so it takes no lock. The record catches up when the
         // volume is next mapped, and until then only makes measuring slower.
         let image = pool.image(&record, Lock::None)?;
@@ -68,13 +65,23 @@ impl Node {
         Ok(is_done)
     }
 
-    fn leave_family(&self, pool: &Pool, id: ImageId) -> Result<()> {
+    /// Where extents cannot be mapped, only the records tell. A copy that is still being made has none, and could
+    /// be of anything.
+    fn end_families(&self, pool: &Pool) -> Result<bool> {
+        let Some(all) = pool.sharing_records()? else { return Ok(false) };
+        let alone = all.iter().filter(|record| record.id.kind == Kind::Volume && record.is_last_of_family(&all));
+        let outcomes = alone.map(|record| self.leave_family(pool, record.id).unwrap_or(false));
+        Ok(outcomes.filter(|is_done| !is_done).count() == 0)
+    }
+
+    fn leave_family(&self, pool: &Pool, id: ImageId) -> Result<bool> {
         let _turn = self.take_turn(id)?;
         let _shared_turn = pool.take_turn(id)?;
-        match pool.record(id)? {
-            Some(record) if pool.is_last_of_family(&record)? => Volume { node: self, pool, record }.note_unshared(),
-            _ => Ok(()),
+        let Some(all) = pool.sharing_records()? else { return Ok(false) };
+        if let Some(record) = pool.record(id)?.filter(|record| record.is_last_of_family(&all)) {
+            Volume { node: self, pool, record }.note_unshared()?;
         }
+        Ok(true)
     }
 }
 

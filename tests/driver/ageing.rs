@@ -205,3 +205,16 @@ fn blocks_that_were_replaced_under_a_btrfs_snapshot_come_back_while_the_volume_i
     }
     assert!(rig.allocated(&volume) >= volume.size);
 }
+
+#[test]
+fn an_xfs_pool_that_was_filled_without_room_for_maps_keeps_its_free_space() {
+    let mut rig = Rig::on_disk("xfs", 100 * GIB, &["--reserve=100Mi"]);
+    let thin = rig.claim("thin").kind("raw").thin().size(GIB).up();
+    rig.claim("large").kind("raw").size(64 * GIB).create();
+    rig.server.stop();
+    sh!("xfs_io", "-x", "-c", "resblks 8192", rig.pool);
+    sh!("fallocate", format!("--length={}", free_space(&rig.pool) - 200 * MIB), rig.pool.join("filler"));
+    rig.server.restart();
+    assert!(free_space(&rig.pool) >= 99 * MIB);
+    thin.write(1).unwrap();
+}

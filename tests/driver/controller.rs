@@ -39,7 +39,7 @@ fn sizes_round_up_within_the_limit() {
         ("raw", 10_000_000, 0, 10_000_384),
         ("ext4", 20_000_000, 0, 20 * MIB),
         ("", 300 * MIB, 0, 352 * MIB),
-        ("", 300 * MIB, 320 * MIB, 300 * MIB),
+        ("xfs", 300 * MIB, 320 * MIB, 300 * MIB),
         ("", 0, 0, GIB),
         ("", 0, 100 * MIB + 5, 100 * MIB),
         ("", 1, 0, 16 * MIB),

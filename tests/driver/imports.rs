@@ -235,3 +235,26 @@ fn on_a_terminal_both_draw_bars() {
     }
     sh!("cmp", blob, copy);
 }
+
+#[test]
+fn an_imported_image_gets_small_sectors_and_a_damaged_one_can_still_be_copied() {
+    let rig = Rig::new();
+    let image = rig.sandbox.path("disk.img");
+    sh!("mkfs.ext4", "-q", "-b4096", image, "16M");
+    let volume = import(&rig, &image, &[]).unwrap();
+    assert_eq!(super::attach::attribute(&volume.up(), "queue/logical_block_size"), "512");
+    volume.down();
+    sh!("debugfs", "-w", "-R", "clri <2>", rig.image(&volume));
+    assert_eq!(rig.claim("copy").size(GIB).from(&volume.id).create().size, GIB);
+}
+
+#[test]
+fn a_copy_of_an_ext4_that_journals_its_data_by_default_cannot_get_a_write_limit() {
+    let rig = Rig::new();
+    let image = rig.sandbox.path("disk.img");
+    sh!("mkfs.ext4", "-q", "-b4096", image, "32M");
+    sh!("tune2fs", "-o", "journal_data", image);
+    let volume = import(&rig, &image, &[]).unwrap();
+    let limited = rig.claim("copy").size(32 * MIB).with("writeIops", "100").from(&volume.id);
+    crate::rig::refused(limited.try_create(), crate::rig::Code::InvalidArgument, "data=journal");
+}

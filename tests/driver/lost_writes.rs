@@ -105,3 +105,20 @@ fn a_stopped_filesystem_says_why_is_not_mounted_again_without_room_and_keeps_wha
         volume.remove();
     }
 }
+
+#[test]
+fn a_restart_on_a_full_pool_stops_no_volume_that_has_all_its_blocks() {
+    let mut rig = Rig::on_disk("btrfs", GIB, &[]);
+    let thick = rig.claim("thick").kind("raw").size(64 * MIB).up();
+    let thin = rig.claim("thin").kind("raw").thin().size(64 * MIB).up();
+    thick.write(1).unwrap();
+    rig.server.stop();
+    let filler = File::create(rig.pool.join("filler")).unwrap();
+    fallocate(&filler, FallocateFlags::empty(), 0, free_space(&rig.pool) - 16 * MIB).unwrap();
+    rig.server.restart();
+    eventually("the thin one's stop", || (thin.ailment() == "StoppedForSpace").then_some(()));
+    // This goes through the same judgement as the watch, and has ended when it returns.
+    thick.attach().unwrap();
+    assert_ne!(thick.ailment(), "StoppedForSpace");
+    thick.write(2).unwrap();
+}

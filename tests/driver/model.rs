@@ -334,7 +334,7 @@ fn volumes_that_follow_agree_with_the_model_though_any_process_is_killed_at_rand
 }
 
 /// Random calls on volumes that age, while a neighbour keeps taking all the room that the pool offers.
-fn age(mut rig: Rig, rounds: u32) {
+pub fn age(mut rig: Rig, rounds: u32) {
     rig.server.csi.insists = true;
     let seed = crate::rig::seed();
     let small = |name: &str| rig.claim(name).size(32 * MIB);
@@ -349,7 +349,7 @@ fn age(mut rig: Rig, rounds: u32) {
     let mut random = fastrand::Rng::with_seed(seed);
     let mut kept = Vec::new();
     let mut neighbour: Option<Volume> = None;
-    let mut rewritten_while_full = 0;
+
     for round in 0..rounds {
         std::thread::scope(|scope| models.iter_mut().for_each(|model| drop(scope.spawn(|| model.step()))));
         if round % 10 != 9 {
@@ -357,31 +357,34 @@ fn age(mut rig: Rig, rounds: u32) {
         }
         // Old snapshots are taken in the room that the neighbour leaves for a moment, and outlast their volumes.
         neighbour.take().inspect(|neighbour| neighbour.delete().unwrap());
-        if kept.len() > 5 {
+        while kept.len() > 4 {
             let (snapshot, _, _): (String, _, _) = kept.swap_remove(random.usize(..kept.len()));
             rig.delete_snapshot(&snapshot).unwrap();
         }
-        for (index, model) in models.iter().enumerate().filter(|(_, model)| model.level > Absent && random.bool()) {
+        for (index, model) in models.iter().enumerate().filter(|(_, model)| model.level > Absent) {
             let taken = model.volume.snapshot(&format!("round {round} of {index}"));
             kept.extend(taken.ok().map(|snapshot| (snapshot, index, model.content)));
         }
-        let leeway = if random.bool() { 0 } else { 48 * MIB };
-        let size = rig.room(&[]).saturating_sub(leeway).max(MIB);
-        neighbour = rig.claim("neighbour").kind("raw").size(size).try_create().ok();
+        // Every other time, the models have some room to grow in.
+        let leeway = if (rounds - round) % 20 == 1 { 0 } else { 48 * MIB };
+        // The free space of a btrfs is an estimate, and moves by itself.
+        neighbour = eventually("the neighbour", || match rig.room(&[]).saturating_sub(leeway) {
+            0 => Some(None),
+            size => rig.claim("neighbour").kind("raw").size(size).try_create().ok().map(Some),
+        });
         let is_rewritable =
             |model: &&Model| model.level == Attached || model.level > Attached && model.volume.kind == "raw";
         for model in models[..3].iter().filter(is_rewritable) {
             model.volume.assert_can_be_rewritten();
-            rewritten_while_full += u32::from(leeway == 0 && neighbour.is_some());
         }
     }
-    for model in models.iter().filter(|model| model.level > Absent) {
-        model.volume.down();
-        model.volume.assert_can_be_rewritten();
-        model.volume.remove();
+    assert!(!kept.is_empty(), "the run showed too little");
+    let volumes = models.iter().filter(|model| model.level > Absent).map(|model| &model.volume).chain(&neighbour);
+    for volume in volumes.clone() {
+        volume.down();
+        volume.assert_can_be_rewritten();
     }
-    assert!(rewritten_while_full > 0 && !kept.is_empty(), "the run showed too little");
-    neighbour.inspect(|neighbour| neighbour.delete().unwrap());
+    volumes.for_each(Volume::remove);
     for (snapshot, index, (size, data)) in kept {
         let mut claim = models[index].fresh.clone().size(size).from(&snapshot);
         claim.request.name = snapshot.clone();
@@ -395,7 +398,8 @@ fn age(mut rig: Rig, rounds: u32) {
 #[test]
 fn thick_volumes_can_be_rewritten_whole_as_they_age_on_a_full_local_pool() {
     for filesystem in ["xfs", "ext4", "btrfs"] {
-        age(Rig::on_fast_disk(filesystem, 2 * GIB, &["--reserve=64Mi"]), 200);
+        // With next to no reserve, a small error in the books shows. Pools that may drop a write keep 64 MiB.
+        age(Rig::on_fast_disk(filesystem, GIB, &["--reserve=4Mi", "--overcommit=1"]), 200);
     }
     let sandbox = Sandbox::new();
     age(Rig::serving(sandbox.memory("pool", GIB), sandbox, &["--reserve=64Mi"]), 100);

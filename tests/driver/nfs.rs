@@ -24,6 +24,7 @@ fn the_lock_fences_a_node_that_is_cut_off() {
         scope.spawn(|| assert!(!survives_a_cut("4.2", false), "without the lock this has to fail"));
         scope.spawn(unfit_mounts_are_reported);
         scope.spawn(a_full_server_loses_no_acknowledged_write);
+        scope.spawn(thick_volumes_can_be_rewritten_whole_as_they_age);
     });
     a_client_that_recovers_lost_locks_is_not_taken_to_be_fenced();
 }
@@ -171,6 +172,16 @@ fn a_full_server_loses_no_acknowledged_write() {
         assert!(acknowledged > 0 && (lost == 0) == is_guarded, "without the guard this has to fail");
         volume.remove();
     }
+}
+
+fn thick_volumes_can_be_rewritten_whole_as_they_age() {
+    let sandbox = Sandbox::with_network();
+    let nfs = Nfs::start(&sandbox, "4.2");
+    nfs.export(&sandbox.disk("export", "xfs", 640 * MIB), "no_root_squash");
+    let export = format!("--nfs=default={SERVER}:/");
+    let rig = Rig::serving_as("--shared-pool", sandbox.path("pool"), sandbox, &[&export]);
+    eventually("the pool", || rig.capacity(&[]).ok().filter(|room| room.available_capacity > 0));
+    super::model::age(rig, 30);
 }
 
 fn unfit_mounts_are_reported() {

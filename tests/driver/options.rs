@@ -77,3 +77,13 @@ fn a_journal_for_data_and_a_write_limit_are_refused_together_whichever_comes_las
     volume.down();
     volume.modify(&[("writeIops", "100")]).unwrap();
 }
+
+#[test]
+fn trying_options_never_formats_a_copy_of_data_that_its_record_does_not_know_of() {
+    let rig = Rig::new();
+    let claim = |name: &str| rig.claim(name).kind("ext4").size(16 * MIB);
+    let source = claim("source").create();
+    sh!("mkfs.ext4", "-q", "-Enodiscard", "-Lprecious", rig.image(&source));
+    let copy = claim("copy").from(&source.id).mounted_with(&["commit=30"]).create();
+    assert_eq!(sh!("e2label", rig.image(&copy)), "precious");
+}

@@ -207,3 +207,35 @@ fn the_mark_of_a_volume_that_was_deleted_while_its_first_node_was_down_goes_late
     split.nodes[0].restart();
     eventually("the mark to go", || split.files("node-a").is_empty().then_some(()));
 }
+
+#[test]
+fn the_draft_that_a_source_has_handed_over_to_outlives_its_record() {
+    for damage in ["the record is gone", "the spare is behind", "both are zeros"] {
+        let mut split = Split::new().insistent();
+        let volume = split.claim("one").kind("raw").size(2 * MIB).follows().on("node-a").up();
+        volume.write(1).unwrap();
+        volume.down();
+        let moved = split.on(1, &volume);
+        fs::write(&split.controller.failpoint, "move.handed_over").unwrap();
+        Volume { controller: moved.controller.impatient(std::time::Duration::from_secs(60)), ..moved.clone() }
+            .attach()
+            .unwrap_err();
+        split.nodes[1].stop();
+        let [record, spare] = ["json", "spare"].map(|part| file_in(&split.sandbox.path("node-b"), &volume.id, part));
+        let mut behind: serde_json::Value = serde_json::from_str(&sh!("cat", record)).unwrap();
+        behind["progress"] = 0.into();
+        match damage {
+            "the record is gone" => fs::remove_file(&record),
+            "the spare is behind" => fs::write(&record, "").and(fs::write(&spare, behind.to_string())),
+            _ => fs::write(&record, [0; 4096]).and(fs::write(&spare, [0; 4096])),
+        }
+        .unwrap();
+        split.nodes[1].restart();
+        split.controller.restart();
+        refused(moved.attach(), Code::DataLoss, "bowline repair");
+        assert!(split.command(&["repair", &volume.id]).unwrap().contains("from the source of its move"), "{damage}");
+        moved.up();
+        moved.assert_holds(1);
+        split.await_images([0, 1]);
+    }
+}

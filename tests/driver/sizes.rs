@@ -179,7 +179,7 @@ fn a_btrfs_that_cannot_grow_during_a_balance_says_so() {
     }));
     sh!("fsfreeze", "--unfreeze", rig.pool);
     balance.wait().unwrap();
-    refused(attempt.unwrap(), Code::Aborted, "while a balance");
+    refused(attempt.unwrap(), Code::FailedPrecondition, "a balance");
     volume.expand_on_node(GIB).unwrap();
     assert_eq!(volume.visible_size(), GIB);
 }

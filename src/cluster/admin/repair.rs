@@ -82,7 +82,7 @@ impl Cluster {
         // Every node of a shared pool sees the damage, and one that has the volume mapped may have to do the work.
         let mut outcome = Ok(None);
         for peer in damaged {
-            let mend = || ask!(peer, mend_record, Document::of(&(id, other, description)));
+            let mend = || ask!(peer, mend_record, Document::of(&(id, &other, description)));
             outcome = between_mounts(mend).await.and_then(|account| from_json(&account.json));
             if outcome.is_ok() {
                 self.describe(peer, None).await?;
@@ -97,10 +97,14 @@ impl Cluster {
         if let Some(present) = copies().find(|copy| copy.record.is_present()) {
             return Ok(OtherCopy::Present(present.pool));
         }
+        let is_damaged = |pool| damaged.iter().any(|peer| peer.has(pool));
+        if let Some(source) = copies().find(|copy| copy.record.handed_to().is_some_and(is_damaged)) {
+            return Ok(OtherCopy::HandedOver(source.pool, Box::new(source.record.clone())));
+        }
         let Ok(pools) = self.all_pools().await else { return Ok(OtherCopy::Unknown) };
         for pool in pools {
             let was_searched = heard.iter().any(|(_, searched)| searched.contains(&pool));
-            if !was_searched && !damaged.iter().any(|peer| peer.has(pool)) && !self.is_gone(pool).await? {
+            if !was_searched && !is_damaged(pool) && !self.is_gone(pool).await? {
                 return Ok(OtherCopy::Unknown);
             }
         }
