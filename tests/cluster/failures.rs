@@ -86,7 +86,7 @@ pub fn a_disk_that_fails_to_mount_at_boot_does_not_become_a_new_pool(cluster: &m
     eventually("the plugin to miss its disk", || {
         let words = ["logs", "--namespace=bowline", &cluster.plugin_on("node-b")];
         let log = cluster.hub.tool("kubectl").args(words).output().unwrap().stdout;
-        String::from_utf8_lossy(&log).contains(r#"belongs at "/var/lib/bowline" and is not mounted"#).then_some(())
+        String::from_utf8_lossy(&log).contains(r#"belongs at \"/var/lib/bowline\" and is not mounted"#).then_some(())
     });
     assert_eq!(names_in(&cluster.nodes[1].pool), [""; 0]);
 
