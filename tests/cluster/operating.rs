@@ -126,7 +126,7 @@ fn data_comes_in(cluster: &Kubernetes) {
         0,
         &[("NODE", "node-b"), ("DIRECTORY", "/var/lib/local-path/pvc-1_default_old")],
     );
-    cluster.follow("migrating#Exporting", 0, &[("NODE", "node-b"), ("CLAIM", "default/mistake"), ("SIZE", "300Mi")]);
+    cluster.follow("migrating#Exporting", 0, &[("NODE", "node-b"), ("CLAIM", "default/mistake"), ("SIZE", "352Mi")]);
     // So that one is attached when the control plane goes.
     cluster.create([pod("imported", "imported", "")]);
     assert_eq!(cluster.exec("imported", "cat /data/name"), "local");
