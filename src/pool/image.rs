@@ -3,13 +3,13 @@
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::ops::{Deref, Range};
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 
 use rustix::fs::{Advice, FallocateFlags, OFlags};
 use rustix::io::Errno;
 
 use super::{Error, ImageId, Key, Part, Pool, Provisioning, Record, Result, locks};
-use crate::block::copy::ALIGNMENT;
+use crate::block::copy::{ALIGNMENT, Buffer, chunks};
 use crate::block::extents::{data_ranges, is_zero};
 use crate::failpoint;
 use crate::os::Context;
@@ -133,12 +133,12 @@ impl Image {
 
     /// Whether the places where formats put their signatures, the start and the end of a range, are all zeros.
     pub fn looks_blank(&self, Range { start, end }: Range<u64>) -> Result<bool> {
-        let mut buffer = Vec::new();
+        // The file may be open for direct I/O.
+        let mut buffer = Buffer::default();
         for within in [start..end.min(start + 8 * MIB), end.saturating_sub(MIB).max(start)..end] {
-            for range in data_ranges(self, within) {
+            for range in chunks(data_ranges(self, within), end) {
                 let range = range.doing("look for data in the image")?;
-                buffer.resize(usize::try_from(range.end - range.start).expect("at most 8 MiB"), 0);
-                self.read_exact_at(&mut buffer, range.start).doing("read the image")?;
+                buffer.read(self, &range).doing("read the image")?;
                 if !is_zero(&buffer) {
                     return Ok(false);
                 }
