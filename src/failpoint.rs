@@ -10,14 +10,16 @@ pub fn skips(_name: &str) -> bool {
 }
 
 /// Counts down the number in the file that `BOWLINE_FAILPOINT_FILE` names, and dies at zero as if by `kill -9`,
-/// leaving the name of the point in that file. After `hold `, it waits there instead until the file is removed.
+/// leaving the name of the point in that file. After `hold `, it waits there instead until the file is removed,
+/// and so do other threads at their next points. After `stall `, those go on.
 #[cfg(feature = "failpoints")]
 pub fn reached(name: &str) {
     static COUNTDOWN: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
     let Some(path) = std::env::var_os("BOWLINE_FAILPOINT_FILE").map(std::path::PathBuf::from) else { return };
-    let _one_at_a_time = COUNTDOWN.lock();
+    let one_at_a_time = COUNTDOWN.lock();
     let Ok(text) = std::fs::read_to_string(&path) else { return };
-    let (verb, point) = text.split_at(if text.starts_with("hold ") { 5 } else { 0 });
+    let (verb, point) =
+        text.split_at(["hold ", "stall "].iter().find(|verb| text.starts_with(**verb)).map_or(0, |verb| verb.len()));
     match point.parse::<u32>() {
         Ok(left) if left > 0 => std::fs::write(&path, format!("{verb}{}", left - 1)).expect("count down"),
         Err(_) if point != name => {}
@@ -27,6 +29,7 @@ pub fn reached(name: &str) {
         }
         _ => {
             std::fs::write(&path, format!("held at {name}")).expect("name the point");
+            let _others_wait = (verb == "hold ").then_some(one_at_a_time);
             while path.exists() {
                 std::thread::sleep(std::time::Duration::from_millis(1));
             }

@@ -1,15 +1,17 @@
 //! Bowline, a Kubernetes CSI driver that makes real block volumes out of any directory.
 //!
 //! The product is the `bowline` program. This library serves it and its tests, and promises no
-//! stable interface. Each layer uses only those after it: [`cli`], [`csi`], [`cluster`], [`volume`],
-//! [`pool`], [`block`].
+//! stable interface. Each layer uses only those after it: [`cli`], [`csi`], [`controller`],
+//! [`kubernetes`], [`peer`], [`node`], [`pool`], [`block`].
 
 pub mod block;
 pub mod cli;
-pub mod cluster;
+pub mod controller;
 pub mod csi;
+pub mod kubernetes;
+pub mod node;
+pub mod peer;
 pub mod pool;
-pub mod volume;
 
 mod choice;
 mod failpoint;

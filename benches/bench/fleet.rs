@@ -2,9 +2,9 @@
 
 use std::fs;
 
-use bowline_csi::cluster::proto::peer_server::{Peer, PeerServer};
-use bowline_csi::cluster::proto::{DescribeRequest, Image, ImageRequest, Images, ListRequest, NodeReport, PoolReport};
 use bowline_csi::csi::proto::ControllerGetVolumeRequest;
+use bowline_csi::peer::proto::peer_server::{Peer, PeerServer};
+use bowline_csi::peer::proto::{DescribeRequest, Image, ImageRequest, Images, ListRequest, NodeReport, PoolReport};
 use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Certificate, Identity, ServerTlsConfig};
 use tonic::{Request, Response, Status};

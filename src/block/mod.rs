@@ -46,3 +46,4 @@ pub use mkfs_options::MkfsOptions;
 pub use mount::Mount;
 pub use mount_options::MountOptions;
 pub use throttle::{Limits, PodCgroup};
+pub use tool::ToolPermits;

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::os::fd::AsRawFd;
 use std::process::ExitStatus;
+use std::sync::{Arc, LazyLock};
 
 use rustix::fs::{MemfdFlags, memfd_create};
 use tokio::sync::Semaphore;
@@ -11,35 +12,61 @@ use tokio::sync::Semaphore;
 use super::{Error, Result, spawn};
 use crate::os::{Context, if_exists};
 
-/// Bounds memory: many of these at once could get the whole driver killed for using too much.
-static FORMATTERS: Semaphore = Semaphore::const_new(8);
-static CHECKERS: Semaphore = Semaphore::const_new(2);
-static DERIVERS: Semaphore = Semaphore::const_new(2);
-/// These are small, and one on a hung pool should not keep others waiting.
-static MAPPERS: Semaphore = Semaphore::const_new(128);
-static COPIERS: Semaphore = Semaphore::const_new(4);
+/// Tools of one class draw on the same permits.
+#[derive(Clone, Copy)]
+enum Class {
+    Formatter,
+    Checker,
+    KeyDeriver,
+    Mapper,
+    Copier,
+}
+
+/// Bounds memory: many tools at once could get the whole driver killed for using too much.
+/// Each pool has its own, because a tool that waits for a hung pool keeps its permit.
+#[derive(Clone)]
+pub struct ToolPermits(Arc<[Semaphore; 5]>);
+
+impl Default for ToolPermits {
+    fn default() -> Self {
+        // In the order of `Class`. Mappers are small.
+        Self(Arc::new([8, 2, 2, 128, 4].map(Semaphore::new)))
+    }
+}
+
+tokio::task_local! {
+    static OF_POOL: ToolPermits;
+}
+static OF_NO_POOL: LazyLock<ToolPermits> = LazyLock::new(ToolPermits::default);
+
+impl ToolPermits {
+    /// Has the tools that `work` runs on this thread draw on these permits.
+    pub fn apply<T>(&self, work: impl FnOnce() -> T) -> T {
+        OF_POOL.sync_scope(self.clone(), work)
+    }
+}
 
 #[derive(Clone, Copy)]
 pub struct Tool {
     program: &'static str,
     package: &'static str,
-    turns: &'static Semaphore,
+    class: Class,
 }
 
-pub const MKFS_XFS: Tool = Tool { program: "mkfs.xfs", package: "xfsprogs", turns: &FORMATTERS };
-pub const MKFS_EXT4: Tool = Tool { program: "mkfs.ext4", package: "e2fsprogs", turns: &FORMATTERS };
-pub const MKFS_BTRFS: Tool = Tool { program: "mkfs.btrfs", package: "btrfs-progs", turns: &FORMATTERS };
-pub const BTRFSTUNE: Tool = Tool { program: "btrfstune", package: "btrfs-progs", turns: &FORMATTERS };
-pub const E2FSCK: Tool = Tool { program: "e2fsck", package: "e2fsprogs", turns: &CHECKERS };
-pub const RESIZE2FS: Tool = Tool { program: "resize2fs", package: "e2fsprogs", turns: &CHECKERS };
-pub const TUNE2FS: Tool = Tool { program: "tune2fs", package: "e2fsprogs", turns: &CHECKERS };
-pub const XFS_REPAIR: Tool = Tool { program: "xfs_repair", package: "xfsprogs", turns: &CHECKERS };
-pub const BTRFS: Tool = Tool { program: "btrfs", package: "btrfs-progs", turns: &CHECKERS };
-pub const BLKID: Tool = Tool { program: "blkid", package: "util-linux", turns: &FORMATTERS };
-pub const CRYPTSETUP: Tool = Tool { program: "cryptsetup", package: "cryptsetup", turns: &MAPPERS };
+pub const MKFS_XFS: Tool = Tool { program: "mkfs.xfs", package: "xfsprogs", class: Class::Formatter };
+pub const MKFS_EXT4: Tool = Tool { program: "mkfs.ext4", package: "e2fsprogs", class: Class::Formatter };
+pub const MKFS_BTRFS: Tool = Tool { program: "mkfs.btrfs", package: "btrfs-progs", class: Class::Formatter };
+pub const BTRFSTUNE: Tool = Tool { program: "btrfstune", package: "btrfs-progs", class: Class::Formatter };
+pub const E2FSCK: Tool = Tool { program: "e2fsck", package: "e2fsprogs", class: Class::Checker };
+pub const RESIZE2FS: Tool = Tool { program: "resize2fs", package: "e2fsprogs", class: Class::Checker };
+pub const TUNE2FS: Tool = Tool { program: "tune2fs", package: "e2fsprogs", class: Class::Checker };
+pub const XFS_REPAIR: Tool = Tool { program: "xfs_repair", package: "xfsprogs", class: Class::Checker };
+pub const BTRFS: Tool = Tool { program: "btrfs", package: "btrfs-progs", class: Class::Checker };
+pub const BLKID: Tool = Tool { program: "blkid", package: "util-linux", class: Class::Formatter };
+pub const CRYPTSETUP: Tool = Tool { program: "cryptsetup", package: "cryptsetup", class: Class::Mapper };
 /// The same, when it is given a passphrase.
-pub const KEY_DERIVER: Tool = Tool { turns: &DERIVERS, ..CRYPTSETUP };
-pub const CP: Tool = Tool { program: "cp", package: "coreutils", turns: &COPIERS };
+pub const KEY_DERIVER: Tool = Tool { class: Class::KeyDeriver, ..CRYPTSETUP };
+pub const CP: Tool = Tool { program: "cp", package: "coreutils", class: Class::Copier };
 
 /// A checker can print a line for every file.
 const MOST_KEPT: u64 = 256 * 1024;
@@ -61,7 +88,8 @@ impl Output {
 impl Tool {
     /// Runs the program to its end, whatever its exit status. No shell is involved.
     pub fn output(self, arguments: &[&str]) -> Result<Output> {
-        let _turn = futures::executor::block_on(self.turns.acquire());
+        let permits = OF_POOL.try_get().unwrap_or_else(|_| OF_NO_POOL.clone());
+        let _permit = futures::executor::block_on(permits.0[self.class as usize].acquire());
         let run = || {
             let printed = File::from(memfd_create(self.program, MemfdFlags::CLOEXEC)?);
             let status = spawn::run(self.program, arguments, path_of(&printed))?;

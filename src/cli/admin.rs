@@ -9,13 +9,13 @@ use super::output::{inert, print};
 use super::{EndpointFlag, Outcome};
 use crate::block::Filesystem;
 use crate::block::repair::Verdict;
-use crate::cluster::admin::Repaired;
-use crate::cluster::admin::proto::admin_client::AdminClient;
-use crate::cluster::admin::proto::{ForceDetachRequest, OrphanRequest, RepairRequest, Report, RetireRequest};
-use crate::cluster::for_bulk;
+use crate::controller::admin::Repaired;
+use crate::controller::admin::proto::admin_client::AdminClient;
+use crate::controller::admin::proto::{ForceDetachRequest, OrphanRequest, RepairRequest, Report, RetireRequest};
 use crate::csi::proto::ProbeRequest;
 use crate::csi::proto::identity_client::IdentityClient;
-use crate::volume::{Description, Repair};
+use crate::node::{Description, Repair};
+use crate::peer::for_bulk;
 
 impl EndpointFlag {
     pub(super) fn channel(&self) -> Outcome<Channel> {

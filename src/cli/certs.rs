@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use clap::Args;
 
 use super::Outcome;
-use crate::cluster::{Kubernetes, certificates};
+use crate::kubernetes::Kubernetes;
+use crate::peer::certificates;
 
 #[derive(Args)]
 #[group(required = true, multiple = false)]

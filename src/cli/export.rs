@@ -14,10 +14,10 @@ use super::listings::read_folder;
 use super::{EndpointFlag, Outcome, output};
 use crate::block::copy::{Buffer, chunks, go_direct};
 use crate::block::extents::{data_ranges, is_zero};
-use crate::cluster::admin::proto::{Piece, Subject};
+use crate::controller::admin::proto::{Piece, Subject};
+use crate::node::Scope;
 use crate::os::Context;
 use crate::pool::{self, Reader, Record};
-use crate::volume::Scope;
 
 #[derive(Args)]
 pub struct ExportFlags {

@@ -8,7 +8,7 @@ use clap::builder::BoolishValueParser;
 use clap::{ArgAction, Args};
 
 use super::logging::LogFlags;
-use crate::cluster::DEFAULT_PEER_PORT;
+use crate::peer::DEFAULT_PEER_PORT;
 
 const DEFAULT_ENDPOINT: &str = "unix:///run/bowline/csi.sock";
 

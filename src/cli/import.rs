@@ -9,8 +9,8 @@ use tonic::Code;
 
 use super::pvs::{ManifestFlags, object_name};
 use super::{EndpointFlag, Outcome, moves};
-use crate::cluster::admin::proto::ImportRequest;
-use crate::cluster::admin::proto::node_admin_client::NodeAdminClient;
+use crate::controller::admin::proto::ImportRequest;
+use crate::controller::admin::proto::node_admin_client::NodeAdminClient;
 use crate::pool::Claim;
 use crate::quantity::Bytes;
 

@@ -6,10 +6,10 @@ use clap::Args;
 
 use super::output::OutputFlag;
 use super::{EndpointFlag, Outcome};
-use crate::cluster::admin::proto::{Everything, SurveyRequest};
+use crate::controller::admin::proto::{Everything, SurveyRequest};
+use crate::node::{Entry, Finding, Level, Scope, Survey};
 use crate::pool::Reader;
 use crate::quantity::Bytes;
-use crate::volume::{Entry, Finding, Level, Scope, Survey};
 
 #[derive(Args)]
 pub struct QueryFlags {

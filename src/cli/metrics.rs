@@ -17,10 +17,10 @@ use prometheus_client::registry::Registry;
 use tokio::net::TcpListener;
 
 use super::Outcome;
-use crate::cluster::Tls;
 use crate::metrics::METRICS;
+use crate::node::{Entry, Node, PoolEntry, Scope, Survey};
 use crate::os::Context;
-use crate::volume::{Entry, Node, PoolEntry, Scope, Survey};
+use crate::peer::Tls;
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 

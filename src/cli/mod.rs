@@ -22,7 +22,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use flags::{ControllerFlags, EndpointFlag, ServerFlags, TlsFlags};
 use node_flags::NodeFlags;
 
-use crate::volume::Scope;
+use crate::node::Scope;
 
 type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
 

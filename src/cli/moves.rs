@@ -5,7 +5,7 @@ use clap::Args;
 use tonic::Streaming;
 
 use super::{EndpointFlag, Outcome, output};
-use crate::cluster::admin::proto::{EvacuateRequest, MoveRequest, Step};
+use crate::controller::admin::proto::{EvacuateRequest, MoveRequest, Step};
 
 #[derive(Args)]
 pub struct MoveFlags {

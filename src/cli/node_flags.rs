@@ -9,10 +9,10 @@ use super::{Outcome, ServerFlags};
 use crate::block::PodCgroup;
 use crate::block::nfs::Export;
 use crate::choice::choose;
-use crate::cluster::LONGEST_SHARED_NAME;
+use crate::kubernetes::LONGEST_SHARED_NAME;
+use crate::node;
 use crate::pool::{self, HostFolder, Overcommit, Reserve, Sharing};
 use crate::quantity::{Bytes, MIB};
-use crate::volume;
 
 const DEFAULT_RESERVE: Reserve = Reserve::Bytes(256 * MIB);
 
@@ -90,10 +90,10 @@ fn entries<T: Clone>(flags: &[Named<T>]) -> impl Iterator<Item = (String, T)> {
 }
 
 impl NodeFlags {
-    pub fn settings(&self, server: &ServerFlags) -> Outcome<volume::Settings> {
+    pub fn settings(&self, server: &ServerFlags) -> Outcome<node::Settings> {
         let transfer_limit = Some(self.transfer_limit.0).filter(|limit| *limit > 0);
         let (max_volumes, attach_on_stage) = (self.max_volumes.into(), !server.attach);
-        Ok(volume::Settings {
+        Ok(node::Settings {
             node_id: self.node_id()?,
             pools: self.pool_settings()?,
             max_volumes,

@@ -5,9 +5,9 @@ use serde_json::json;
 
 use super::output::print;
 use super::{EndpointFlag, NodeFlags, Outcome};
-use crate::cluster::admin::Unclaimed;
-use crate::cluster::admin::proto::Subject;
-use crate::cluster::{Reach, is_object_name, manifests};
+use crate::controller::admin::Unclaimed;
+use crate::controller::admin::proto::Subject;
+use crate::kubernetes::{Reach, is_object_name, manifests};
 use crate::pool::{Claim, Kind, Reader};
 
 #[derive(Args)]

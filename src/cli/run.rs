@@ -10,10 +10,12 @@ use tokio_util::sync::CancellationToken;
 
 use super::metrics::Scraped;
 use super::{ControllerFlags, NodeFlags, Outcome, ServerFlags, TlsFlags};
-use crate::cluster::{Cluster, Kubernetes, Role, Tls, Watch, serve_peers};
+use crate::controller::{Controller, HealthSettings, KubernetesSettings};
 use crate::csi::{ControllerService, NodeService, Services, Socket};
+use crate::kubernetes::Kubernetes;
+use crate::node::Node;
 use crate::os::Context;
-use crate::volume::Node;
+use crate::peer::{Role, Tls, serve_peers};
 
 /// Just under Kubernetes' default grace period. Work that is cut off after it can be repeated.
 const DRAIN_LIMIT: Duration = Duration::from_secs(25);
@@ -47,7 +49,7 @@ pub fn to_end(command: impl Future<Output = Outcome>) -> Outcome {
 pub async fn serve(server: &ServerFlags, node: &NodeFlags, stop: CancellationToken) -> Outcome {
     with_node(server, node, &stop, async |node, socket| {
         let controller =
-            ControllerService { cluster: Cluster::of_one(Arc::clone(&node)).await?, attaches: server.attach };
+            ControllerService { controller: Controller::of_one(Arc::clone(&node)).await?, attaches: server.attach };
         Scraped { node: Some(Arc::clone(&node)), tls: None }.serve_on(server.metrics_address).await?;
         let services = Services { controller: Some(controller), node: Some(NodeService { node }), tls: None };
         Ok(services.serve(socket, &stop).await?)
@@ -81,26 +83,23 @@ pub async fn controller(
     stop: CancellationToken,
 ) -> Outcome {
     let (tls, path) = (Tls::load(&tls.tls_dir, Role::Controller)?, server.endpoint.socket_path()?);
-    let cluster = if peers.is_empty() {
+    let controller = if peers.is_empty() {
         let kubernetes =
             Kubernetes::connect().await.map_err(|error| format!("{error}; without Kubernetes, use --peer"))?;
-        let formed = stop.run_until_cancelled(Cluster::in_kubernetes(kubernetes, Arc::clone(&tls), *mobility)).await;
-        let Some(cluster) = formed else { return Ok(()) };
-        cluster?
+        let health = HealthSettings { interval: *health_interval, evicts: *evict_pods };
+        let settings = KubernetesSettings { has_mobility: *mobility, health };
+        let start = Controller::in_kubernetes(kubernetes, Arc::clone(&tls), settings, stop.clone());
+        let Some(controller) = stop.run_until_cancelled(start).await else { return Ok(()) };
+        controller?
     } else {
-        Cluster::of_peers(peers, &tls).await
+        Controller::of_peers(peers, &tls, stop.clone()).await
     };
-    tokio::spawn(Arc::clone(&cluster).keep_watch(Watch { interval: *health_interval, evicts: *evict_pods }));
     Scraped { node: None, tls: Some(Arc::clone(&tls)) }.serve_on(server.metrics_address).await?;
     let socket = Socket::bind(&path)?;
     tracing::info!(version = env!("CARGO_PKG_VERSION"), socket = ?path, "serving");
-    let controller = Some(ControllerService { cluster: Arc::clone(&cluster), attaches: server.attach });
+    let controller = Some(ControllerService { controller, attaches: server.attach });
     let services = Services { controller, node: None, tls: Some(tls) };
-    let stopped = stop.clone().cancelled_owned();
-    tokio::spawn(async move {
-        stopped.await;
-        cluster.stop();
-    });
+
     Ok(services.serve(socket, &stop).await?)
 }
 

@@ -7,13 +7,13 @@
 
 use tonic::{Code, Status};
 
-use crate::cluster::Error;
-use crate::volume;
+use crate::controller::Error;
+use crate::node;
 
 /// ControllerExpandVolume. OUT_OF_RANGE marks the size as infeasible, and the claim can then ask for less.
 pub fn of_expansion(error: Error) -> Status {
     // A node's refusal arrives as a code and a message, and others have this one's code.
-    let is_sealed = error.to_string() == volume::Error::Sealed.to_string();
+    let is_sealed = error.to_string() == node::Error::Sealed.to_string();
     recode(error, |code| match code {
         Code::ResourceExhausted => Code::OutOfRange,
         // To the resizer this means "not while a pod uses it", but a read-only copy can never grow.

@@ -3,24 +3,24 @@ use std::sync::Arc;
 use tonic::{Request, Status};
 
 use super::proto::controller_service_capability::{self as capability, rpc::Type as Rpc};
-use super::proto::{self, controller_server::Controller};
+use super::proto::{self, controller_server};
 use super::render::{self, signed};
 use super::{Reply, codes, parse, reply};
-use crate::cluster::Cluster;
+use crate::controller::Controller;
+use crate::node::{Attachment, Manner, Mode, Needs, Parameters, SizeRange, SnapshotSpec, VolumeSpec};
 use crate::pool::{ImageId, Kind};
-use crate::volume::{Attachment, Manner, Mode, Needs, Parameters, SizeRange, SnapshotSpec, VolumeSpec};
 
 /// The key of the device's path in the publish context. It is for people: the node never trusts it.
 const DEVICE_PATH: &str = "devicePath";
 
 pub struct ControllerService {
-    pub cluster: Arc<Cluster>,
+    pub controller: Arc<Controller>,
     /// False where nodes attach volumes as they stage them.
     pub attaches: bool,
 }
 
 #[tonic::async_trait]
-impl Controller for ControllerService {
+impl controller_server::Controller for ControllerService {
     async fn controller_get_capabilities(
         &self,
         _: Request<proto::ControllerGetCapabilitiesRequest>,
@@ -68,14 +68,14 @@ impl Controller for ControllerService {
             is_read_only: only_reads && source.is_some(),
             source: source.map(|source| source.existing()).transpose()?,
         };
-        let mut created = self.cluster.create(&spec, &locality).await?;
+        let mut created = self.controller.create(&spec, &locality).await?;
         created.image.size = spec.size.reported(created.image.size);
         reply(proto::CreateVolumeResponse { volume: Some(render::volume(&created)) })
     }
 
     async fn delete_volume(&self, request: Request<proto::DeleteVolumeRequest>) -> Reply<proto::DeleteVolumeResponse> {
         if let Some(id) = parse::volume_id(&request.get_ref().volume_id)?.issued() {
-            self.cluster.delete(id).await?;
+            self.controller.delete(id).await?;
         }
         reply(proto::DeleteVolumeResponse {})
     }
@@ -90,7 +90,7 @@ impl Controller for ControllerService {
         let capability = parse::capability(request.volume_capability.as_ref())?;
         let (access, read_only) = (capability.access()?, request.readonly || capability.mode()? == Mode::Readers);
         let wanted = Attachment { access, read_only, multi_node: capability.is_multi_node() };
-        let device = self.cluster.attach(id.existing()?, node, wanted).await?;
+        let device = self.controller.attach(id.existing()?, node, wanted).await?;
         reply(proto::ControllerPublishVolumeResponse { publish_context: [(DEVICE_PATH.into(), device)].into() })
     }
 
@@ -102,7 +102,7 @@ impl Controller for ControllerService {
         let id = parse::volume_id(&request.volume_id)?;
         let node = (!request.node_id.is_empty()).then(|| parse::node_id(&request.node_id)).transpose()?;
         if let Some(id) = id.issued() {
-            self.cluster.detach(id, node, Manner::Insisting).await?;
+            self.controller.detach(id, node, Manner::Insisting).await?;
         }
         reply(proto::ControllerUnpublishVolumeResponse {})
     }
@@ -115,7 +115,7 @@ impl Controller for ControllerService {
         let id = parse::volume_id(&request.volume_id)?;
         let range = parse::size_range(request.capacity_range)?;
         parse::required("capacity_range", (range != SizeRange::default()).then_some(()))?;
-        let size = self.cluster.expand(id.existing()?, range).await.map_err(codes::of_expansion)?;
+        let size = self.controller.expand(id.existing()?, range).await.map_err(codes::of_expansion)?;
         reply(proto::ControllerExpandVolumeResponse {
             capacity_bytes: signed(range.reported(size)),
             node_expansion_required: true,
@@ -129,7 +129,7 @@ impl Controller for ControllerService {
         let request = request.get_ref();
         let id = parse::volume_id(&request.volume_id)?;
         let changes = parse::mutable_parameters(&request.mutable_parameters)?;
-        self.cluster.modify(id.existing()?, changes).await.map_err(codes::of_modification)?;
+        self.controller.modify(id.existing()?, changes).await.map_err(codes::of_modification)?;
         reply(proto::ControllerModifyVolumeResponse {})
     }
 
@@ -146,7 +146,7 @@ impl Controller for ControllerService {
         let accesses: Result<Vec<_>, Status> = capabilities.iter().map(parse::GivenCapability::access).collect();
         let shared_pool = parse::needs_shared_pool(&capabilities, true);
         let needs = Needs { accesses: accesses.clone().unwrap_or_default(), shared_pool, sector_size: None };
-        let objection = self.cluster.objection(id.existing()?, needs, parameters.given).await?;
+        let objection = self.controller.locator.objection(id.existing()?, &needs, &parameters.given).await?;
         let objection = accesses.err().map(|status| status.message().to_owned()).or(objection);
         let confirmed = objection.is_none().then_some(proto::validate_volume_capabilities_response::Confirmed {
             volume_context: request.volume_context,
@@ -161,7 +161,7 @@ impl Controller for ControllerService {
         &self,
         request: Request<proto::ControllerGetVolumeRequest>,
     ) -> Reply<proto::ControllerGetVolumeResponse> {
-        let found = self.cluster.get(parse::volume_id(&request.get_ref().volume_id)?.existing()?).await?;
+        let found = self.controller.locator.get(parse::volume_id(&request.get_ref().volume_id)?.existing()?).await?;
         let volume = Some(render::volume(&found));
         let status = proto::controller_get_volume_response::VolumeStatus { published_node_ids: found.image.holders };
         reply(proto::ControllerGetVolumeResponse { volume, status: Some(status) })
@@ -173,7 +173,7 @@ impl Controller for ControllerService {
     ) -> Reply<proto::ControllerGetVolumeHealthResponse> {
         let id = parse::volume_id(&request.get_ref().volume_id)?.existing()?;
         reply(proto::ControllerGetVolumeHealthResponse {
-            volume_health: render::volume_health(id, self.cluster.health(id).await?),
+            volume_health: render::volume_health(id, self.controller.locator.health(id).await?),
         })
     }
 
@@ -181,7 +181,7 @@ impl Controller for ControllerService {
         use proto::list_volumes_response::{Entry, VolumeStatus};
         let request = request.get_ref();
         let (after, most) = parse::page(Kind::Volume, &request.starting_token, request.max_entries)?;
-        let page = self.cluster.list(Kind::Volume, None, after, most).await?;
+        let page = self.controller.list(Kind::Volume, None, after, most).await?;
         let entries = page.entries.into_iter().map(|found| Entry {
             volume: Some(render::volume(&found)),
             status: Some(VolumeStatus { published_node_ids: found.image.holders }),
@@ -199,7 +199,7 @@ impl Controller for ControllerService {
             (parse::needs_shared_pool(&capabilities, false), parse::only_at(request.accessible_topology.as_ref()));
         // There is no room for a kind of volume that cannot be made.
         let capacity = match parse::common_access(&capabilities) {
-            Ok(_) => self.cluster.capacity(&parameters, only_shared, &locality).await?,
+            Ok(_) => self.controller.capacity(&parameters, only_shared, &locality).await?,
             Err(_) => Default::default(),
         };
         reply(proto::GetCapacityResponse {
@@ -218,7 +218,7 @@ impl Controller for ControllerService {
         let source = parse::GivenId::new(Kind::Volume, "source_volume_id", &request.source_volume_id)?;
         let max_freeze = parse::max_freeze(&request.parameters)?;
         let taken = self
-            .cluster
+            .controller
             .snapshot(SnapshotSpec::of(source.existing()?, name), max_freeze)
             .await
             .map_err(codes::of_snapshot)?;
@@ -230,13 +230,14 @@ impl Controller for ControllerService {
         request: Request<proto::DeleteSnapshotRequest>,
     ) -> Reply<proto::DeleteSnapshotResponse> {
         if let Some(id) = parse::snapshot_id(&request.get_ref().snapshot_id)?.issued() {
-            self.cluster.delete_snapshot(id).await?;
+            self.controller.delete_snapshot(id).await?;
         }
         reply(proto::DeleteSnapshotResponse {})
     }
 
     async fn get_snapshot(&self, request: Request<proto::GetSnapshotRequest>) -> Reply<proto::GetSnapshotResponse> {
-        let found = self.cluster.get(parse::snapshot_id(&request.get_ref().snapshot_id)?.existing()?).await?;
+        let found =
+            self.controller.locator.get(parse::snapshot_id(&request.get_ref().snapshot_id)?.existing()?).await?;
         reply(proto::GetSnapshotResponse { snapshot: Some(render::snapshot(&found)) })
     }
 
@@ -251,9 +252,9 @@ impl Controller for ControllerService {
         let (mut found, next) =
             match (filter(Kind::Snapshot, &request.snapshot_id), filter(Kind::Volume, &request.source_volume_id)) {
                 (Some(None), _) | (_, Some(None)) => (Vec::new(), None),
-                (Some(Some(id)), _) => (Vec::from_iter(self.cluster.find(id).await?), None),
+                (Some(Some(id)), _) => (Vec::from_iter(self.controller.locator.find(id).await?), None),
                 (None, source) => self
-                    .cluster
+                    .controller
                     .list(Kind::Snapshot, source.flatten(), after, most)
                     .await
                     .map(|page| (page.entries, page.next))?,

@@ -8,13 +8,13 @@ use super::parse::{self, GivenId};
 use super::proto::group_controller_service_capability::{self as capability, rpc::Type as Rpc};
 use super::proto::{self, group_controller_server::GroupController};
 use super::{Reply, codes, render, reply};
-use crate::cluster::{Cluster, Located};
+use crate::controller::{Controller, Located};
 use crate::pool::{GroupId, ImageId, Kind};
 
 const MOST_MEMBERS: usize = 100;
 
 pub struct GroupService {
-    pub cluster: Arc<Cluster>,
+    pub controller: Arc<Controller>,
 }
 
 fn distinct<'a>(kind: Kind, field: &str, given: &'a [String]) -> Result<Vec<GivenId<'a>>, Status> {
@@ -29,7 +29,7 @@ fn group_and_members(id: &str, members: &[String]) -> Result<Option<(GroupId, Ve
     let (id, members) = (parse::group_id(id)?, distinct(Kind::Snapshot, "snapshot_ids", members)?);
     let Some(id) = id else { return Ok(None) };
     let members = members.iter().map(GivenId::issued).collect::<Option<_>>();
-    Ok(Some((id, members.ok_or(crate::cluster::Error::WrongMembers(id))?)))
+    Ok(Some((id, members.ok_or(crate::controller::Error::WrongMembers(id))?)))
 }
 
 fn render_group(id: GroupId, members: &[Located]) -> Option<proto::VolumeGroupSnapshot> {
@@ -63,9 +63,9 @@ impl GroupController for GroupService {
         let max_freeze = parse::max_freeze(&request.parameters)?;
         let sources = sources.iter().map(GivenId::existing).collect::<Result<Vec<_>, _>>()?;
         // It goes on if the caller gives up. Otherwise a long copy would start again at each retry.
-        let (cluster, own_name) = (Arc::clone(&self.cluster), name.clone());
+        let (controller, own_name) = (Arc::clone(&self.controller), name.clone());
         let work = tokio::spawn(
-            async move { cluster.snapshot_group(&own_name, &sources, max_freeze).await }.in_current_span(),
+            async move { controller.snapshot_group(&own_name, &sources, max_freeze).await }.in_current_span(),
         );
         let members = work.await.map_err(|error| Status::internal(error.to_string()))?.map_err(codes::of_snapshot)?;
         reply(proto::CreateVolumeGroupSnapshotResponse { group_snapshot: render_group(GroupId::of(&name), &members) })
@@ -77,7 +77,7 @@ impl GroupController for GroupService {
     ) -> Reply<proto::DeleteVolumeGroupSnapshotResponse> {
         let request = request.get_ref();
         if let Some((id, members)) = group_and_members(&request.group_snapshot_id, &request.snapshot_ids)? {
-            self.cluster.delete_group(id, &members).await?;
+            self.controller.delete_group(id, &members).await?;
         }
         reply(proto::DeleteVolumeGroupSnapshotResponse {})
     }
@@ -91,7 +91,7 @@ impl GroupController for GroupService {
             Status::not_found(format!("group snapshot {:?} does not exist", request.group_snapshot_id))
         })?;
         reply(proto::GetVolumeGroupSnapshotResponse {
-            group_snapshot: render_group(id, &self.cluster.group(id, &members).await?),
+            group_snapshot: render_group(id, &self.controller.group(id, &members).await?),
         })
     }
 }

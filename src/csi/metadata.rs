@@ -8,14 +8,14 @@ use super::parse::{self, GivenId};
 use super::proto::{self, BlockMetadata, BlockMetadataType, snapshot_metadata_server::SnapshotMetadata};
 use super::render::signed;
 use super::{Reply, reply};
-use crate::cluster::Cluster;
+use crate::controller::Controller;
+use crate::node::RangeQuery;
 use crate::pool::Kind;
-use crate::volume::RangeQuery;
 
 const VARIABLE_LENGTH: i32 = BlockMetadataType::VariableLength as i32;
 
 pub struct MetadataService {
-    pub cluster: Arc<Cluster>,
+    pub controller: Arc<Controller>,
 }
 
 type Batches<T> = BoxStream<'static, Result<T, Status>>;
@@ -37,7 +37,7 @@ impl MetadataService {
             start,
             batch,
         };
-        let batches = self.cluster.ranges(query).await?.map(move |batch| {
+        let batches = self.controller.ranges(query).await?.map(move |batch| {
             let (size, ranges) = batch?;
             let block = |range: std::ops::Range<u64>| BlockMetadata {
                 byte_offset: signed(range.start),

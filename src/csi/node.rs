@@ -7,8 +7,8 @@ use super::proto::volume_usage::Unit;
 use super::proto::{self, node_server};
 use super::render::{self, signed};
 use super::{Reply, parse, reply};
-use crate::cluster::Reach;
-use crate::volume::{Node, Secrets, Usage};
+use crate::kubernetes::Reach;
+use crate::node::{Node, Secrets, Usage};
 
 pub struct NodeService {
     pub node: Arc<Node>,

@@ -11,9 +11,10 @@ use super::proto::volume_capability::access_mode::Mode as AccessMode;
 use super::proto::volume_content_source::Type as Source;
 use super::proto::{CapacityRange, Topology, TopologyRequirement, VolumeCapability, VolumeContentSource};
 use crate::block::MountOptions;
-use crate::cluster::{Cursor, Locality, TOPOLOGY_KEY, is_shared_key};
+use crate::controller::{Cursor, Locality};
+use crate::kubernetes::{TOPOLOGY_KEY, is_shared_key};
+use crate::node::{self, Access, Capability, Mode, Modification, Parameters, SizeRange};
 use crate::pool::{GroupId, ImageId, Kind};
-use crate::volume::{self, Access, Capability, Mode, Modification, Parameters, SizeRange};
 
 /// The specification's limits, in bytes.
 const LONGEST_STRING: usize = 128;
@@ -100,7 +101,7 @@ pub fn content_source(source: &VolumeContentSource) -> Result<GivenId<'_>, Statu
 }
 
 pub fn max_freeze(parameters: &HashMap<String, String>) -> Result<std::time::Duration, Status> {
-    Ok(volume::max_freeze(bounded("parameters", parameters)?)?)
+    Ok(node::max_freeze(bounded("parameters", parameters)?)?)
 }
 
 /// A path that is only looked at.
@@ -197,7 +198,7 @@ impl GivenCapability<'_> {
     }
 
     pub fn on_node(&self) -> Result<Capability, Status> {
-        let options = MountOptions::parse(self.mount_flags()).map_err(volume::Error::from)?;
+        let options = MountOptions::parse(self.mount_flags()).map_err(node::Error::from)?;
         let mode = self.mode().map_err(|status| Status::failed_precondition(status.message()))?;
         Ok(Capability { access: self.access()?, mode, multi_node: self.is_multi_node(), options })
     }

@@ -3,9 +3,10 @@
 use super::proto;
 use super::proto::node_get_storage_health_response::StorageBackendHealth;
 use super::proto::volume_content_source::{SnapshotSource, Type as Source, VolumeSource};
-use crate::cluster::{Located, Reach};
+use crate::controller::Located;
+use crate::kubernetes::Reach;
+use crate::node::{Ailment, Severity};
 use crate::pool::{ImageId, Kind};
-use crate::volume::{Ailment, Severity};
 
 pub fn signed(count: u64) -> i64 {
     count.try_into().unwrap_or(i64::MAX)

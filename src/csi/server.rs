@@ -20,11 +20,11 @@ use super::proto::identity_server::IdentityServer;
 use super::proto::node_server::NodeServer;
 use super::proto::snapshot_metadata_server::SnapshotMetadataServer;
 use super::{ControllerService, NodeService};
-use crate::cluster::admin::proto::admin_server::AdminServer;
-use crate::cluster::admin::proto::node_admin_server::NodeAdminServer;
-use crate::cluster::admin::{AdminService, NodeAdminService};
-use crate::cluster::{Calls, LogLayer, Tls};
+use crate::controller::admin::proto::admin_server::AdminServer;
+use crate::controller::admin::proto::node_admin_server::NodeAdminServer;
+use crate::controller::admin::{AdminService, NodeAdminService};
 use crate::os::if_exists;
+use crate::peer::{Calls, LogLayer, Tls};
 
 /// A larger request is refused by its length prefix, unread. This holds the topology of 5,000 nodes.
 const LARGEST_REQUEST: usize = 1 << 20;
@@ -107,10 +107,11 @@ impl Services {
     /// Serves until `stop`, and then finishes the calls under way.
     pub async fn serve(self, socket: Socket, stop: &CancellationToken) -> Result<(), tonic::transport::Error> {
         let Socket { listener, file: _file } = socket;
-        let cluster = self.controller.as_ref().map(|controller| &controller.cluster);
-        let groups = cluster.cloned().map(|cluster| GroupControllerServer::new(GroupService { cluster }));
-        let metadata = cluster.cloned().map(|cluster| SnapshotMetadataServer::new(MetadataService { cluster }));
-        let admin = cluster.cloned().map(|cluster| AdminServer::new(AdminService { cluster, tls: self.tls }));
+        let controller = self.controller.as_ref().map(|service| &service.controller);
+        let groups = controller.cloned().map(|controller| GroupControllerServer::new(GroupService { controller }));
+        let metadata =
+            controller.cloned().map(|controller| SnapshotMetadataServer::new(MetadataService { controller }));
+        let admin = controller.cloned().map(|controller| AdminServer::new(AdminService { controller, tls: self.tls }));
         let node_admin =
             self.node.as_ref().map(|own| NodeAdminServer::new(NodeAdminService { node: Arc::clone(&own.node) }));
         let controller = self.controller.map(ControllerServer::new);

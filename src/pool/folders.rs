@@ -41,13 +41,13 @@ struct Found {
 }
 
 /// One node's right to change one image of a shared pool.
-pub struct SharedTurn<'a> {
+pub struct CrossNodeLock<'a> {
     folders: &'a Folders,
     id: ImageId,
     lock: (File, Range<i64>),
 }
 
-impl Drop for SharedTurn<'_> {
+impl Drop for CrossNodeLock<'_> {
     fn drop(&mut self) {
         self.folders.in_turn.lock().remove(&self.id);
         _ = locks::release(&self.lock.0, &self.lock.1);
@@ -91,12 +91,12 @@ impl Folders {
         if newest == generation { Ok(()) } else { Err(Error::Contended(id)) }
     }
 
-    pub fn take_turn(&self, id: ImageId) -> Result<SharedTurn<'_>> {
+    pub fn lock_across_nodes(&self, id: ImageId) -> Result<CrossNodeLock<'_>> {
         let (file, byte) = (self.turns()?, locks::byte_for(Key::of(&id.to_string())));
         if !locks::acquire(&file, &byte, true).doing(format_args!("take a turn at {id}"))? {
             return Err(Error::Contended(id));
         }
-        let turn = SharedTurn { folders: self, id, lock: (file, byte) };
+        let turn = CrossNodeLock { folders: self, id, lock: (file, byte) };
         let look = || {
             let folder = self.look_up(id)?;
             let generation = folder.as_ref().map_or(Ok(0), |folder| Generations(folder).newest())?;

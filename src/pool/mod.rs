@@ -58,7 +58,7 @@ use directory::{Directory, Part};
 pub use disk::Disks;
 pub use draft::Draft;
 pub use error::{Error, Result};
-pub use folders::SharedTurn;
+pub use folders::CrossNodeLock;
 pub use id::{GroupId, ImageId, Key, Kind, PoolId};
 use identity::Identity;
 pub use image::{Image, Lock};

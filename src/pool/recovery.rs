@@ -1,7 +1,7 @@
 //! Finishes what a crash cut short: when a pool is opened and, since any node of a shared pool may have
 //! crashed, at each turn there. It removes only what was never handed out or was already deleted.
 
-use super::{Error, ImageId, Part, Pool, Record, Result, SharedTurn};
+use super::{CrossNodeLock, Error, ImageId, Part, Pool, Record, Result};
 
 impl Pool {
     /// Gives the records of attached volumes.
@@ -11,7 +11,7 @@ impl Pool {
         ids.extend(self.ledger.terms().into_keys());
         for id in ids {
             self.recall_departure(id)?;
-            let recovered = match self.take_turn(id) {
+            let recovered = match self.lock_across_nodes(id) {
                 Ok(None) => self.recover_image(id),
                 Ok(Some(_)) | Err(Error::Contended(_)) => self.record(id),
                 Err(error) => Err(error),
@@ -29,9 +29,9 @@ impl Pool {
     }
 
     /// Keeps other nodes from changing an image. A local pool has none to keep out.
-    pub fn take_turn(&self, id: ImageId) -> Result<Option<SharedTurn<'_>>> {
+    pub fn lock_across_nodes(&self, id: ImageId) -> Result<Option<CrossNodeLock<'_>>> {
         let Some(folders) = &self.directory.folders else { return Ok(None) };
-        let turn = folders.take_turn(id)?;
+        let turn = folders.lock_across_nodes(id)?;
         match self.recover_image(id) {
             // Whoever needs the record meets these again, and a device can be released without it.
             Ok(_) | Err(Error::DamagedRecord { .. } | Error::NewerFormat { .. }) => Ok(Some(turn)),

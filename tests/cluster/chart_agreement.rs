@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 
 use bowline_csi::block::{Filesystem, MkfsOptions, MountOptions};
-use bowline_csi::volume::{Parameters, max_freeze};
+use bowline_csi::node::{Parameters, max_freeze};
 use serde_json::{Value, json};
 
 use crate::rig::kubernetes::chart;

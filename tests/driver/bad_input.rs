@@ -1,9 +1,9 @@
 //! No input panics, reaches a shell or leaves its pool.
 
 use bowline_csi::block::{Filesystem, MkfsOptions, MountOptions};
+use bowline_csi::node::{Parameters, max_freeze};
 use bowline_csi::pool::{ImageId, Key, Kind, PoolId, Record};
 use bowline_csi::quantity::Bytes;
-use bowline_csi::volume::{Parameters, max_freeze};
 use proptest::prelude::*;
 use proptest::test_runner::TestRunner;
 

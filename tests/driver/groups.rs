@@ -2,8 +2,8 @@
 
 use std::process::Stdio;
 
-use bowline_csi::cluster::proto::snapshot_request::Member;
-use bowline_csi::cluster::proto::{GroupStep, SnapshotRequest};
+use bowline_csi::peer::proto::snapshot_request::Member;
+use bowline_csi::peer::proto::{GroupStep, SnapshotRequest};
 
 use super::split::peer_client;
 use crate::rig::postgres::Postgres;

@@ -16,6 +16,7 @@ const LEFT_OUT: &[&str] = &[
     "split::",
     "transfer::",
     "groups::",
+    "hung_pools::",
     "server::",
     "shared::",
     "failover::",

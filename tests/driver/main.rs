@@ -18,6 +18,7 @@ mod filesystems;
 mod groups;
 mod growth;
 mod guest;
+mod hung_pools;
 mod imports;
 mod kills;
 mod limits;

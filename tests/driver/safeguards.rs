@@ -106,7 +106,9 @@ fn the_filesystem_under_a_vanished_mount_is_never_the_one_frozen() {
     sh!("umount", volume.target, volume.staging);
     fs::write(&rig.server.failpoint, "cut.frozen").unwrap();
     volume.snapshot("snap").unwrap_err();
-    assert!(!cmd!("fsfreeze", "--unfreeze", underneath).output().unwrap().status.success());
+    // EINVAL is the kernel's answer for a filesystem that is not frozen.
+    let thaw = cmd!("fsfreeze", "--unfreeze", underneath).env("LC_ALL", "C").output().unwrap();
+    assert!(String::from_utf8_lossy(&thaw.stderr).contains("unfreeze failed: Invalid argument"), "{thaw:?}");
     rig.server.restart();
 }
 

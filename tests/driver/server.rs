@@ -222,9 +222,9 @@ fn each_call_gets_one_log_line_and_secrets_get_none() {
             && stage["span"]["subject"] == *volume.id
             && stage["error"] == error.message()
     );
-    assert!(
-        !cmd!("grep", "-r", "--devices=skip", "--exclude=*.img", "hunter2", sandbox.root()).status().unwrap().success()
-    );
+    const NO_MATCH: i32 = 1;
+    let search = cmd!("grep", "-r", "--devices=skip", "--exclude=*.img", "hunter2", sandbox.root()).status();
+    assert_eq!(search.unwrap().code(), Some(NO_MATCH));
 }
 
 #[test]

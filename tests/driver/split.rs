@@ -3,9 +3,9 @@
 use std::fs;
 use std::path::Path;
 
-use bowline_csi::cluster::proto::peer_client::PeerClient;
-use bowline_csi::cluster::proto::{DescribeRequest, ImageRequest};
 use bowline_csi::csi::proto::TopologyRequirement;
+use bowline_csi::peer::proto::peer_client::PeerClient;
+use bowline_csi::peer::proto::{DescribeRequest, ImageRequest};
 use nix::sys::signal::Signal;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Identity};
 

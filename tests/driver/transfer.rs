@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, SystemTime};
 
-use bowline_csi::cluster::proto::{ImageRequest, PullRequest};
+use bowline_csi::peer::proto::{ImageRequest, PullRequest};
 
 use super::split::peer_client;
 use crate::rig::split::Split;

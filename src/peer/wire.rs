@@ -1,0 +1,250 @@
+//! Domain types to the peer API's messages and back.
+
+use std::str::FromStr;
+use std::time::Duration;
+
+use bytes::Bytes;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::proto::snapshot_request::Member;
+use super::proto::{ailments, detach_request};
+use super::{Error, Result, proto};
+use crate::node::{
+    self, Access, Ailment, Chunk, Copy, Manner, PoolReport, RangeQuery, Severity, SizeRange, SnapshotSpec, Summary,
+};
+use crate::pool::{Group, Record, Room, Travellers};
+
+pub fn parse<T: FromStr>(text: &str) -> Result<T> {
+    text.parse().map_err(|_| Error::Garbled("a malformed id"))
+}
+
+pub fn parse_optional<T: FromStr>(text: Option<String>) -> Result<Option<T>> {
+    text.as_deref().map(parse).transpose()
+}
+
+pub fn to_json(value: &impl Serialize) -> Bytes {
+    serde_json::to_vec(value).expect("reports hold only strings and numbers").into()
+}
+
+pub fn from_json<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
+    serde_json::from_slice(json).map_err(|_| Error::Garbled("a report that cannot be read"))
+}
+
+impl proto::Document {
+    pub(super) fn of(value: &impl Serialize) -> Self {
+        Self { json: to_json(value) }
+    }
+}
+
+impl From<SizeRange> for proto::SizeRange {
+    fn from(SizeRange { required, limit }: SizeRange) -> Self {
+        Self { required, limit }
+    }
+}
+
+pub fn size_range(range: Option<proto::SizeRange>) -> SizeRange {
+    range.map_or_else(SizeRange::default, |proto::SizeRange { required, limit }| SizeRange { required, limit })
+}
+
+impl From<Access> for proto::Access {
+    fn from(access: Access) -> Self {
+        let filesystem = if let Access::Mount(Some(filesystem)) = access { filesystem.name() } else { "" };
+        Self { raw: access == Access::Raw, filesystem: filesystem.into() }
+    }
+}
+
+pub fn access(access: Option<proto::Access>) -> Result<Access> {
+    let access = access.ok_or(Error::Garbled("no kind of access"))?;
+    Ok(if access.raw { Access::Raw } else { Access::mount(&access.filesystem)? })
+}
+
+impl From<Manner> for detach_request::Manner {
+    fn from(manner: Manner) -> Self {
+        match manner {
+            Manner::Orderly => Self::Orderly,
+            Manner::Insisting => Self::Insisting,
+            Manner::Forced => Self::Forced,
+        }
+    }
+}
+
+impl From<detach_request::Manner> for Manner {
+    fn from(manner: detach_request::Manner) -> Self {
+        match manner {
+            detach_request::Manner::Orderly => Self::Orderly,
+            detach_request::Manner::Insisting => Self::Insisting,
+            detach_request::Manner::Forced => Self::Forced,
+        }
+    }
+}
+
+impl From<Group> for proto::Group {
+    fn from(Group { id, attempt, members }: Group) -> Self {
+        Self { id: id.to_string(), attempt, members }
+    }
+}
+
+fn group(group: Option<proto::Group>) -> Result<Option<Group>> {
+    group.map(|proto::Group { id, attempt, members }| Ok(Group { id: parse(&id)?, attempt, members })).transpose()
+}
+
+impl From<Summary> for proto::Image {
+    fn from(Summary { id, size, restore_size, holders, departed, source, taken_at, group, follows }: Summary) -> Self {
+        let restore_size = Some(restore_size).filter(|least| *least < size);
+        let (source, taken_at) = (source.map(|id| id.to_string()), taken_at.map(Into::into));
+        Self {
+            id: id.to_string(),
+            size,
+            restore_size,
+            holders,
+            departed,
+            source,
+            taken_at,
+            group: group.map(Into::into),
+            follows,
+        }
+    }
+}
+
+impl TryFrom<proto::Image> for Summary {
+    type Error = Error;
+
+    fn try_from(image: proto::Image) -> Result<Self> {
+        let (source, taken_at) = (parse_optional(image.source)?, image.taken_at.and_then(|time| time.try_into().ok()));
+        Ok(Self {
+            id: parse(&image.id)?,
+            size: image.size,
+            restore_size: image.restore_size.unwrap_or(image.size),
+            holders: image.holders,
+            departed: image.departed,
+            source,
+            taken_at,
+            group: group(image.group)?,
+            follows: image.follows,
+        })
+    }
+}
+
+impl proto::SnapshotRequest {
+    pub(super) fn new(specs: &[SnapshotSpec], max_freeze: Duration) -> Self {
+        let member = |SnapshotSpec { name, source, pool, group, is_transient }| Member {
+            pool: pool.to_string(),
+            name,
+            source: source.to_string(),
+            group: group.map(Into::into),
+            is_transient,
+        };
+        let max_freeze_micros = max_freeze.as_micros().try_into().unwrap_or(u64::MAX);
+        Self { members: specs.iter().cloned().map(member).collect(), max_freeze_micros }
+    }
+
+    pub(super) fn unpack(self) -> Result<(Vec<SnapshotSpec>, Duration)> {
+        let spec = |member: Member| {
+            let Member { name, is_transient, .. } = member;
+            Ok(SnapshotSpec {
+                name,
+                source: parse(&member.source)?,
+                pool: parse(&member.pool)?,
+                group: group(member.group)?,
+                is_transient,
+            })
+        };
+        Ok((self.members.into_iter().map(spec).collect::<Result<_>>()?, Duration::from_micros(self.max_freeze_micros)))
+    }
+}
+
+impl From<RangeQuery> for proto::RangeQuery {
+    fn from(RangeQuery { target, base, start, batch }: RangeQuery) -> Self {
+        Self {
+            target: target.to_string(),
+            base: base.map(|id| id.to_string()),
+            start,
+            batch: batch.try_into().unwrap_or(u32::MAX),
+        }
+    }
+}
+
+impl TryFrom<proto::RangeQuery> for RangeQuery {
+    type Error = Error;
+
+    fn try_from(proto::RangeQuery { target, base, start, batch }: proto::RangeQuery) -> Result<Self> {
+        Ok(Self { target: parse(&target)?, base: parse_optional(base)?, start, batch: batch as usize })
+    }
+}
+
+impl From<Ailment> for ailments::Ailment {
+    fn from(Ailment { severity, reason, message }: Ailment) -> Self {
+        let severity = match severity {
+            Severity::Degraded => ailments::Severity::Degraded,
+            Severity::Inaccessible => ailments::Severity::Inaccessible,
+            Severity::DataLoss => ailments::Severity::DataLoss,
+        };
+        Self { severity: severity.into(), reason, message }
+    }
+}
+
+impl From<ailments::Ailment> for Ailment {
+    fn from(ailment: ailments::Ailment) -> Self {
+        let severity = match ailment.severity() {
+            ailments::Severity::Degraded => Severity::Degraded,
+            ailments::Severity::Inaccessible => Severity::Inaccessible,
+            ailments::Severity::DataLoss => Severity::DataLoss,
+        };
+        Self { severity, reason: ailment.reason, message: ailment.message }
+    }
+}
+
+impl From<PoolReport> for proto::PoolReport {
+    fn from(PoolReport { name, is_shared, id, room, problem, travellers }: PoolReport) -> Self {
+        let room = room.map(|Room { thick, thin, largest }| proto::pool_report::Room { thick, thin, largest });
+        let Travellers { guests, in_transit, ahead, departed } = travellers;
+        let [guests, in_transit, ahead, departed] =
+            [guests, in_transit, ahead, departed].map(|ids| ids.iter().map(ToString::to_string).collect());
+        Self { name, is_shared, id: id.map(|id| id.to_string()), room, problem, guests, in_transit, ahead, departed }
+    }
+}
+
+impl TryFrom<proto::PoolReport> for PoolReport {
+    type Error = Error;
+
+    fn try_from(report: proto::PoolReport) -> Result<Self> {
+        let proto::PoolReport { name, is_shared, id, room, problem, guests, in_transit, ahead, departed } = report;
+        let room = room.map(|proto::pool_report::Room { thick, thin, largest }| Room { thick, thin, largest });
+        let [guests, in_transit, ahead, departed] =
+            [guests, in_transit, ahead, departed].map(|ids| ids.iter().map(|id| parse(id)).collect::<Result<_>>());
+        let travellers = Travellers { guests: guests?, in_transit: in_transit?, ahead: ahead?, departed: departed? };
+        Ok(Self { name, is_shared, id: parse_optional(id)?, room, problem, travellers })
+    }
+}
+
+impl From<Copy> for proto::findings::Copy {
+    fn from(Copy { pool, record, allocated, idle, progress }: Copy) -> Self {
+        let (record, progress) = (record.for_peer().into(), progress.into_iter().flatten().collect());
+        Self { pool: pool.to_string(), record, allocated, idle_seconds: idle.as_secs(), progress }
+    }
+}
+
+impl TryFrom<proto::findings::Copy> for Copy {
+    type Error = Error;
+
+    fn try_from(
+        proto::findings::Copy { pool, record, allocated, idle_seconds, progress }: proto::findings::Copy,
+    ) -> Result<Self> {
+        let (record, idle) =
+            (Record::from_peer(&record).map_err(node::Error::from)?, Duration::from_secs(idle_seconds));
+        Ok(Self { pool: parse(&pool)?, record, allocated, idle, progress: progress.try_into().ok() })
+    }
+}
+
+impl From<Chunk> for proto::Chunk {
+    fn from(Chunk { offset, data, zeros, checksum }: Chunk) -> Self {
+        Self { offset, data, zeros, checksum }
+    }
+}
+
+impl From<proto::Chunk> for Chunk {
+    fn from(proto::Chunk { offset, data, zeros, checksum }: proto::Chunk) -> Self {
+        Self { offset, data, zeros, checksum }
+    }
+}
