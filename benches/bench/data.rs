@@ -21,7 +21,7 @@ const WORK: [(&str, &str, f64); 5] = [
     ("1 MiB sequential write", "--rw=write --bs=1M --iodepth=8", 0.95),
 ];
 
-/// Gives the operations a second.
+/// Returns the operations a second.
 pub fn fio(folder: &Path, options: &str) -> f64 {
     let mut fio = std::process::Command::new("fio");
     let report =

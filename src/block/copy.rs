@@ -117,7 +117,7 @@ pub fn data_size(file: &File, size: u64) -> io::Result<u64> {
 }
 
 /// Copies the data in the first `size` bytes to `target`, which reads as zeros. `proceed` is asked
-/// before each chunk, with how much has been taken in hand. Gives false if it said no.
+/// before each chunk, with how much has been taken in hand. Returns false if it said no.
 pub fn copy_data(source: &File, target: &File, size: u64, proceed: impl Fn(u64) -> bool + Sync) -> io::Result<bool> {
     go_direct(source);
     // Scraps would each wait for the disk twice. The page cache gathers them, and allocates for all at once.

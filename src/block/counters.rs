@@ -17,7 +17,7 @@ pub struct Counters {
 }
 
 impl LoopNumber {
-    /// Gives `None` if the kernel is not counting.
+    /// Returns `None` if the kernel is not counting.
     pub fn counters(self) -> Option<Counters> {
         self.attribute("queue/iostats").filter(|is_counting| is_counting == "1")?;
         let fields: Vec<u64> =

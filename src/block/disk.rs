@@ -75,13 +75,13 @@ impl LoopDevice {
         Ok(Disk { name: self.number.kernel_name(), file: self.file.try_clone().doing("hold the device")? })
     }
 
-    /// Gives `None` unless the device is encrypted and unlocked.
+    /// Returns `None` unless the device is encrypted and unlocked.
     pub fn decrypted(&self) -> Result<Option<Disk>> {
         self.number.mapping().map(Disk::open).transpose()
     }
 }
 
-/// Gives `None` while the device is mounted, in any namespace, or built upon.
+/// Returns `None` while the device is mounted, in any namespace, or built upon.
 pub(super) fn open_exclusively(path: &str) -> io::Result<Option<File>> {
     match File::options().read(true).custom_flags(libc::O_EXCL).open(path) {
         Err(error) if error.raw_os_error() == Some(libc::EBUSY) => Ok(None),

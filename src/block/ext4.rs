@@ -16,7 +16,7 @@ const LOST_AND_FOUND: &str = "lost+found";
 pub struct Superblock([u8; 1024]);
 
 impl Superblock {
-    /// Gives `None` if the device does not start like an ext4.
+    /// Returns `None` if the device does not start like an ext4.
     pub fn read(device: &File) -> Result<Option<Self>> {
         let mut start = Buffer::default();
         start.read(device, &(0..2048)).doing("read the ext4 superblock")?;

@@ -18,7 +18,7 @@ pub struct Frozen {
 }
 
 impl Frozen {
-    /// Gives `None` if someone else has it frozen. Their freeze is theirs to lift.
+    /// Returns `None` if someone else has it frozen. Their freeze is theirs to lift.
     pub fn new(mount: &Mount, deadline: Instant) -> Result<Option<Self>> {
         let root = mount.root()?;
         match sys::freeze(&root) {
@@ -33,7 +33,7 @@ impl Frozen {
         Ok(Some(Self { release, watchdog: Some(watchdog) }))
     }
 
-    /// Gives whether it was still frozen until now.
+    /// Returns whether it was still frozen until now.
     pub fn thaw(&mut self) -> Result<bool> {
         _ = self.release.send(());
         self.watchdog.take().and_then(|watchdog| watchdog.join().ok()).unwrap_or(Ok(false))
@@ -48,7 +48,7 @@ impl Drop for Frozen {
     }
 }
 
-/// Gives whether it was frozen.
+/// Returns whether it was frozen.
 pub fn thaw(mount: &Mount) -> Result<bool> {
     thaw_root(&mount.root()?)
 }

@@ -216,7 +216,7 @@ impl LoopSupply {
     }
 }
 
-/// Gives `None` if the device was taken or removed in the meantime.
+/// Returns `None` if the device was taken or removed in the meantime.
 fn bind(number: LoopNumber, backing: &File, mapping: Mapping, flags: u32) -> Result<Option<LoopDevice>> {
     let file = match File::options().read(true).write(true).open(number.path()) {
         Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENXIO)) => return Ok(None),

@@ -17,7 +17,7 @@ pub const HEADER_SIZE: u64 = 16 * MIB;
 /// By default it would take up to 1 GiB and two seconds for each volume.
 const DERIVATION: [&str; 4] =
     ["--pbkdf=argon2id", "--pbkdf-memory=32768", "--pbkdf-parallel=1", "--pbkdf-force-iterations=4"];
-/// Its lock files need a writable /run, and a volume's turn does their job.
+/// Its lock files need a writable /run, and the image lock does their job.
 const NO_LOCKS: &str = "--disable-locks";
 const WRONG_PASSPHRASE: i32 = 2;
 
@@ -38,7 +38,7 @@ impl Passphrase {
         KEY_DERIVER.output(&[words, &[NO_LOCKS, "--batch-mode", "--key-file", &path_of(&file)]].concat())
     }
 
-    /// Gives false if it opens no key slot.
+    /// Returns false if it opens no key slot.
     fn run(&self, words: &[&str]) -> Result<bool> {
         let output = self.output(words)?;
         match output.status.code() {
@@ -74,7 +74,7 @@ pub fn format(device: &LoopDevice, sector_size: u32, passphrase: &Passphrase) ->
     if output.status.success() { device.number.flush() } else { Err(KEY_DERIVER.failure(output)) }
 }
 
-/// Gives false if the passphrase is wrong.
+/// Returns false if the passphrase is wrong.
 pub fn open(device: &LoopDevice, label: &str, passphrase: &Passphrase, discards: bool) -> Result<bool> {
     let (path, name) = (
         device.number.to_string(),
@@ -91,7 +91,7 @@ pub fn open(device: &LoopDevice, label: &str, passphrase: &Passphrase, discards:
     })
 }
 
-/// Gives false if `known` is wrong.
+/// Returns false if `known` is wrong.
 pub fn add_passphrase(device: &LoopDevice, known: &Passphrase, new: &Passphrase) -> Result<bool> {
     let new = new.in_file()?;
     let is_added =
@@ -99,7 +99,7 @@ pub fn add_passphrase(device: &LoopDevice, known: &Passphrase, new: &Passphrase)
     device.number.flush().map(|()| is_added)
 }
 
-/// Gives false if it opens no slot.
+/// Returns false if it opens no slot.
 pub fn remove_passphrase(device: &LoopDevice, passphrase: &Passphrase) -> Result<bool> {
     let is_removed = passphrase.run(&["luksRemoveKey", &device.number.to_string()])?;
     device.number.flush().map(|()| is_removed)

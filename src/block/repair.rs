@@ -17,7 +17,7 @@ pub enum Verdict {
     StillDamaged,
 }
 
-/// Gives the verdict, and what the tools said.
+/// Returns the verdict, and what the tools said.
 pub fn repair(filesystem: Filesystem, device: &Disk) -> Result<(Verdict, String)> {
     // The tools take a log that is not replayed for damage. Only one that cannot be replayed is given up.
     let mount = || Mount::new(filesystem, device, &MountOptions::default()).ok();

@@ -69,8 +69,12 @@ pub async fn images(ListFlags { folder, query }: ListFlags, scope: Scope) -> Out
             let [namespace, claim, node] =
                 [&image.namespace, &image.claim, &image.node].map(|text| text.clone().unwrap_or_default());
             let time = image.kept_until.clone().or(image.taken_at.clone()).filter(|_| scope != Scope::Volumes);
-            let state =
-                image.ailment.as_ref().map(|ailment| ailment.reason.clone()).or(time).unwrap_or(image.state.clone());
+            let state = image
+                .condition
+                .as_ref()
+                .map(|condition| condition.reason.clone())
+                .or(time)
+                .unwrap_or(image.state.clone());
             let [total, used] = [image.size, image.used.unwrap_or(image.allocated.min(image.size))].map(size);
             [namespace, claim, image.name.clone(), node, image.pool.clone(), total, used, state, image.id.to_string()]
         },
@@ -88,7 +92,7 @@ pub async fn pools(QueryFlags { output, endpoint }: QueryFlags) -> Outcome {
         let [total, reserved, used, room] = figures.unwrap_or_default();
         let [reflink, fencing] =
             [pool.reflink, pool.fencing].map(|has| has.map_or("", |has| if has { "yes" } else { "no" }).into());
-        let state = pool.ailment.as_ref().map_or("ready", |ailment| &ailment.reason).into();
+        let state = pool.condition.as_ref().map_or("ready", |condition| &condition.reason).into();
         let id = pool.id.map(|id| id.to_string()).unwrap_or_default();
         [pool.node.clone(), pool.name.clone(), total, reserved, used, room, reflink, fencing, state, id]
     })

@@ -142,12 +142,13 @@ impl Collector for Present {
             let sample = |volume| Some((of_volume(volume), ConstCounter::new(read(volume)? as f64 / unit)));
             encode(out, (name, help, MetricType::Counter), images.iter().filter_map(sample))?;
         }
-        let ailing_pools: Vec<_> = pools.iter().map(|pool| (of_pool(pool), &pool.ailment)).collect();
-        let ailing_volumes = images.iter().map(|volume| (of_volume(volume), &volume.ailment)).collect();
+        let ailing_pools: Vec<_> = pools.iter().map(|pool| (of_pool(pool), &pool.condition)).collect();
+        let ailing_volumes = images.iter().map(|volume| (of_volume(volume), &volume.condition)).collect();
         for (name, all) in [("pool_unhealthy", ailing_pools), ("volume_unhealthy", ailing_volumes)] {
-            let samples = all.into_iter().map(|(mut labels, ailment)| {
-                labels.push(("reason", ailment.as_ref().map(|ailment| ailment.reason.clone()).unwrap_or_default()));
-                (labels, ConstGauge::new(u64::from(ailment.is_some())))
+            let samples = all.into_iter().map(|(mut labels, condition)| {
+                labels
+                    .push(("reason", condition.as_ref().map(|condition| condition.reason.clone()).unwrap_or_default()));
+                (labels, ConstGauge::new(u64::from(condition.is_some())))
             });
             encode(out, (name, "Whether something is wrong with it, and the reason", MetricType::Gauge), samples)?;
         }

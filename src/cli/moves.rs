@@ -45,7 +45,7 @@ pub async fn evacuate(EvacuateFlags { node, pool, to, endpoint }: EvacuateFlags)
     show(endpoint.answer(endpoint.admin()?.evacuate(EvacuateRequest { node, pool, to }).await)?).await.map(drop)
 }
 
-/// A bar for the transfer under way, and a line for each outcome. Gives the volume that was made, if one was.
+/// A bar for the transfer under way, and a line for each outcome. Returns the volume that was made, if one was.
 pub async fn show(mut steps: Streaming<Step>) -> Outcome<Bytes> {
     let mut bar = None;
     while let Some(Step { subject, done, total, remark, made }) =

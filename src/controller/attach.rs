@@ -8,7 +8,7 @@ use tonic::Code;
 use super::registry::Member;
 use super::{Controller, Error, Located, Result};
 use crate::kubernetes::Reach;
-use crate::node::{self, Attachment, Manner};
+use crate::node::{self, Attachment, DetachMode};
 use crate::peer::deadlines::BRIEF;
 use crate::pool::ImageId;
 
@@ -43,7 +43,7 @@ impl Controller {
         let mut has_forced = false;
         for node in member.client.get(id).await?.departed {
             if kubernetes.is_out_of_service(&node).await? {
-                member.client.detach(id, Some(&node), Manner::Forced).await?;
+                member.client.detach(id, Some(&node), DetachMode::Forced).await?;
                 has_forced = true;
             }
         }
@@ -94,7 +94,7 @@ impl Controller {
         }
     }
 
-    pub async fn detach(&self, id: ImageId, node: Option<&str>, manner: Manner) -> Result<()> {
+    pub async fn detach(&self, id: ImageId, node: Option<&str>, mode: DetachMode) -> Result<()> {
         let detach = |member: Arc<Member>| async move {
             if !member.has_shared(id.pool) {
                 // The volume may be on its way to that node, which wants it no more.
@@ -104,14 +104,14 @@ impl Controller {
                 {
                     self.mover.abandon_unless_ahead(id, &target).await;
                 }
-                return Ok(member.client.detach(id, node, manner).await?);
+                return Ok(member.client.detach(id, node, mode).await?);
             }
             let nodes = match node {
                 Some(node) => vec![node.into()],
                 None => self.locator.find(id).await?.map(|found| found.image.holders).unwrap_or_default(),
             };
             for node in nodes {
-                self.detach_shared(id, &node, manner).await?;
+                self.detach_shared(id, &node, mode).await?;
             }
             Ok::<_, Error>(())
         };
@@ -123,17 +123,17 @@ impl Controller {
     }
 
     /// Only the holder can confirm. If it does not, another node records the detach as unconfirmed.
-    async fn detach_shared(&self, id: ImageId, node: &str, manner: Manner) -> Result<()> {
+    async fn detach_shared(&self, id: ImageId, node: &str, mode: DetachMode) -> Result<()> {
         if let Some(holder) = self.registry.member_of(node).filter(|holder| holder.has_shared(id.pool)) {
             let deadline = if holder.is_silent() { BRIEF } else { CONFIRMS_WITHIN };
-            match tokio::time::timeout(deadline, holder.client.detach(id, Some(node), manner)).await {
+            match tokio::time::timeout(deadline, holder.client.detach(id, Some(node), mode)).await {
                 Ok(Err(error)) if error.is(Code::Unavailable) || error.is(Code::Aborted) => {}
                 Ok(outcome) => return Ok(outcome?),
                 Err(_elapsed) => {}
             }
         }
         let other = self.registry.locate_near(id.pool, |member| member.name() != node).await?;
-        Ok(other.client.detach(id, Some(node), manner).await?)
+        Ok(other.client.detach(id, Some(node), mode).await?)
     }
 
     /// A volume that was detached while its Node was deleted still has its holder when the disk returns.
@@ -144,6 +144,6 @@ impl Controller {
         if kubernetes.wants_attached(id, &holder).await? {
             return Ok(false);
         }
-        self.detach(id, Some(&holder), Manner::Orderly).await.map(|()| true)
+        self.detach(id, Some(&holder), DetachMode::Orderly).await.map(|()| true)
     }
 }

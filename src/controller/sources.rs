@@ -53,7 +53,7 @@ impl Controller {
         created
     }
 
-    /// Gives the source's size. What is sure to be refused is refused now, before anything is frozen for it.
+    /// Returns the source's size. What is sure to be refused is refused now, before anything is frozen for it.
     pub(super) async fn check_source(&self, spec: &VolumeSpec, source: ImageId) -> Result<u64> {
         let Summary { size, restore_size, .. } = self.locator.get(source).await?.image;
         spec.size.check_for_copy(size, restore_size, Filesystem::Xfs.minimum_size())?;

@@ -7,7 +7,7 @@ use super::proto::{self, controller_server};
 use super::render::{self, signed};
 use super::{Reply, codes, parse, reply};
 use crate::controller::Controller;
-use crate::node::{Attachment, Manner, Mode, Needs, Parameters, SizeRange, SnapshotSpec, VolumeSpec};
+use crate::node::{Attachment, DetachMode, Mode, Needs, Parameters, SizeRange, SnapshotSpec, VolumeSpec};
 use crate::pool::{ImageId, Kind};
 
 /// The key of the device's path in the publish context. It is for people: the node never trusts it.
@@ -102,7 +102,7 @@ impl controller_server::Controller for ControllerService {
         let id = parse::volume_id(&request.volume_id)?;
         let node = (!request.node_id.is_empty()).then(|| parse::node_id(&request.node_id)).transpose()?;
         if let Some(id) = id.issued() {
-            self.controller.detach(id, node, Manner::Insisting).await?;
+            self.controller.detach(id, node, DetachMode::Insisting).await?;
         }
         reply(proto::ControllerUnpublishVolumeResponse {})
     }

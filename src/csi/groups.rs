@@ -24,7 +24,7 @@ fn distinct<'a>(kind: Kind, field: &str, given: &'a [String]) -> Result<Vec<Give
     given.iter().map(|id| GivenId::new(kind, field, id)).collect()
 }
 
-/// Gives `None` for a group that Bowline could not have made.
+/// Returns `None` for a group that Bowline could not have made.
 fn group_and_members(id: &str, members: &[String]) -> Result<Option<(GroupId, Vec<ImageId>)>, Status> {
     let (id, members) = (parse::group_id(id)?, distinct(Kind::Snapshot, "snapshot_ids", members)?);
     let Some(id) = id else { return Ok(None) };

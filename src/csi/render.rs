@@ -5,7 +5,7 @@ use super::proto::node_get_storage_health_response::StorageBackendHealth;
 use super::proto::volume_content_source::{SnapshotSource, Type as Source, VolumeSource};
 use crate::controller::Located;
 use crate::kubernetes::Reach;
-use crate::node::{Ailment, Severity};
+use crate::node::{Condition, Severity};
 use crate::pool::{ImageId, Kind};
 
 pub fn signed(count: u64) -> i64 {
@@ -46,8 +46,8 @@ pub fn snapshot(Located { image, .. }: &Located) -> proto::Snapshot {
     }
 }
 
-pub fn volume_health(id: ImageId, ailments: impl IntoIterator<Item = Ailment>) -> Option<proto::VolumeHealth> {
-    let entry = |Ailment { severity, reason, message }| {
+pub fn volume_health(id: ImageId, conditions: impl IntoIterator<Item = Condition>) -> Option<proto::VolumeHealth> {
+    let entry = |Condition { severity, reason, message }| {
         let status = match severity {
             Severity::Degraded => proto::VolumeHealthErrorType::Degraded,
             Severity::Inaccessible => proto::VolumeHealthErrorType::Inaccessible,
@@ -55,10 +55,13 @@ pub fn volume_health(id: ImageId, ailments: impl IntoIterator<Item = Ailment>) -
         };
         proto::volume_health::VolumeHealthEntry { status: status.into(), reason, message }
     };
-    Some(proto::VolumeHealth { volume_id: id.to_string(), health_statuses: ailments.into_iter().map(entry).collect() })
+    Some(proto::VolumeHealth {
+        volume_id: id.to_string(),
+        health_statuses: conditions.into_iter().map(entry).collect(),
+    })
 }
 
-pub fn pool_health(Ailment { severity, reason, message }: Ailment) -> StorageBackendHealth {
+pub fn pool_health(Condition { severity, reason, message }: Condition) -> StorageBackendHealth {
     let status = match severity {
         Severity::Degraded => proto::StorageHealthErrorType::StorageDegraded,
         Severity::Inaccessible | Severity::DataLoss => proto::StorageHealthErrorType::StorageUnreachable,

@@ -22,7 +22,7 @@ pub enum Severity {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Ailment {
+pub struct Condition {
     pub severity: Severity,
     /// One word, for programs.
     pub reason: String,
@@ -32,7 +32,7 @@ pub struct Ailment {
 const SHUT_DOWN: &str = "FilesystemShutDown";
 const READ_ONLY: &str = "FilesystemReadOnly";
 
-impl Ailment {
+impl Condition {
     /// btrfs cannot shut down, and turns read-only instead.
     pub fn is_shutdown(&self) -> bool {
         [SHUT_DOWN, READ_ONLY].contains(&self.reason.as_str())
@@ -43,7 +43,7 @@ impl Ailment {
     }
 }
 
-impl From<Error> for Ailment {
+impl From<Error> for Condition {
     fn from(error: Error) -> Self {
         let (severity, reason) = match &error {
             Error::Pool(pool::Error::DamagedRecord { .. }) => (Severity::Inaccessible, "RecordDamaged"),
@@ -64,7 +64,7 @@ impl From<Error> for Ailment {
 }
 
 impl Node {
-    pub async fn volume_health(self: &Arc<Self>, id: ImageId) -> Result<Option<Ailment>> {
+    pub async fn volume_health(self: &Arc<Self>, id: ImageId) -> Result<Option<Condition>> {
         let check = move |node: &Self, slot: &Slot| {
             let pool = slot.reach(node)?;
             let record = pool.record(id)?.ok_or(Error::NotFound(id))?;
@@ -75,18 +75,18 @@ impl Node {
         };
         match async { self.probe(&self.slot_at(Place::HomeOf(id)).await?, check).await }.await {
             Err(error @ (Error::NotFound(_) | Error::Pool(pool::Error::Elsewhere(_)))) => Err(error),
-            outcome => Ok(outcome.err().map(Ailment::from)),
+            outcome => Ok(outcome.err().map(Condition::from)),
         }
     }
 
     /// An entry for each pool that is unwell.
-    pub async fn pool_health(self: &Arc<Self>) -> Vec<Ailment> {
+    pub async fn pool_health(self: &Arc<Self>) -> Vec<Condition> {
         let check = |node: &Self, slot: &Slot| {
             let pool = slot.reach(node)?;
             Ok(pool.check_writable().and_then(|()| pool.check_space())?)
         };
         let outcomes = join_all(self.slots.iter().map(|slot| self.probe(slot, check))).await;
-        outcomes.into_iter().filter_map(Result::err).map(Ailment::from).collect()
+        outcomes.into_iter().filter_map(Result::err).map(Condition::from).collect()
     }
 }
 

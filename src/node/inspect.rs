@@ -1,4 +1,4 @@
-//! Questions that change nothing, and so take no volume's turn.
+//! Questions that change nothing, and so lock no image.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -8,11 +8,11 @@ use futures::future::join_all;
 
 use super::devices::shows;
 use super::executor::Place;
-use super::request::check_sector_size;
+use super::spec::request::check_sector_size;
 use super::{Access, Error, Node, Parameters, Result};
 use crate::block::Mount;
 use crate::block::mount::Source;
-use crate::pool::{self, Group, ImageId, Kind, Pool, PoolId, Record, Room, Travellers};
+use crate::pool::{self, Group, ImageId, Kind, MovedImages, Pool, PoolId, Record, Room};
 
 /// What the controller needs to know of a volume or snapshot.
 #[derive(Clone, Debug)]
@@ -39,7 +39,7 @@ impl From<Record> for Summary {
         let nodes = |has_left| {
             holders
                 .iter()
-                .filter(|holder| holder.departure.is_some() == has_left)
+                .filter(|holder| holder.pending_detach.is_some() == has_left)
                 .map(|holder| holder.node.clone())
                 .collect()
         };
@@ -56,7 +56,7 @@ pub struct PoolReport {
     pub room: Option<Room>,
     /// Why the pool is out of reach, if it was looked at and is.
     pub problem: Option<String>,
-    pub travellers: Travellers,
+    pub moved_images: MovedImages,
 }
 
 /// What someone wants of a volume, or of a copy of it.
@@ -97,7 +97,7 @@ impl Node {
                 id: slot.id(),
                 room: room.unwrap_or_default(),
                 problem,
-                travellers: slot.travellers(),
+                moved_images: slot.moved_images(),
             }
         });
         join_all(reports).await

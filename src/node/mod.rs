@@ -1,72 +1,51 @@
-//! One node's operations on its volumes. This layer knows no peer and no Kubernetes.
+//! One node's operations on its volumes. This layer may use `pool` and `block`, and knows no peer
+//! and no Kubernetes.
 //!
-//! Every operation observes, compares and then acts, so it can be repeated after any interruption.
+//! The folders hold the operations, and the files here what they share: `executor` runs them, `slot`
+//! is a configured pool, and `devices` are the node's loop devices. Every operation observes,
+//! compares and then acts, so it can be repeated after any interruption.
 
-mod arrival;
-mod attach;
-mod changes;
-mod create;
-mod cut;
-mod departure;
-mod detach;
+mod admin;
+mod copy;
 mod devices;
-mod encryption;
 mod error;
-mod eviction;
 mod executor;
-mod expand;
-mod filesystem;
 mod health;
 mod image_locks;
-mod import;
 mod inspect;
-mod limits;
-mod mend;
-mod modify;
-mod options;
-mod outgrown;
-mod parameters;
-mod publish;
-mod repair;
-mod request;
-mod restore;
+mod lifecycle;
+mod moves;
 mod shortage;
 mod slot;
-mod snapshot;
-mod stage;
+mod spec;
 mod stall;
 mod start;
-mod strays;
-mod survey;
 mod sweep;
-mod transfer;
-mod trash;
-mod trial;
 mod unsharing;
 
-pub use arrival::{Activation, Copy, Discarding};
-pub use attach::Attachment;
-pub use changes::RangeQuery;
-pub use cut::DEFAULT_MAX_FREEZE;
-pub use departure::Groundwork;
-pub use detach::Manner;
-pub use encryption::Secrets;
+pub use admin::import::Import;
+pub use admin::mend::{Description, OtherCopy};
+pub use admin::repair::{KEPT_BEFORE_REPAIR, Repair};
+pub use admin::self_test::{Finding, Level};
+pub use admin::strays::Stray;
+pub use admin::survey::{Entry, PoolEntry, Scope, Survey};
+pub use copy::capture::DEFAULT_MAX_FREEZE;
+pub use copy::changes::RangeQuery;
+pub use copy::restore::Origin;
+pub use copy::snapshot::{Barrier, SnapshotSpec, max_freeze};
+pub use copy::transfer::{Chunk, Chunks, Offer, Reading, Remote};
 pub use error::{Error, Result};
-pub use health::{Ailment, Severity};
-pub use import::Import;
+pub use health::{Condition, Severity};
 pub use inspect::{Needs, PoolReport, Summary, Usage};
-pub use mend::{Description, OtherCopy};
-pub use modify::Modification;
-pub use parameters::Parameters;
-pub use repair::{KEPT_BEFORE_REPAIR, Repair};
-pub use request::{Access, Capability, Mode, SizeRange, VolumeSpec};
-pub use restore::Origin;
-pub use snapshot::{Barrier, SnapshotSpec, max_freeze};
+pub use lifecycle::attach::Attachment;
+pub use lifecycle::detach::DetachMode;
+pub use lifecycle::encryption::Secrets;
+pub use lifecycle::modify::Modification;
+pub use moves::source::PrecopyBase;
+pub use moves::target::{Activation, Copy, Discarding};
+pub use spec::parameters::Parameters;
+pub use spec::request::{Access, Capability, Mode, SizeRange, VolumeSpec};
 pub use start::{Node, Settings};
-pub use strays::Stray;
-pub use survey::{Entry, PoolEntry, Scope, Survey};
-pub use transfer::{Chunk, Chunks, Offer, Reading, Remote};
-pub use trial::{Finding, Level};
 
 use crate::pool::{Pool, Record};
 

@@ -100,7 +100,7 @@ impl Node {
             return Ok(());
         }
         // Under the volume's lock, and only while it is attached here: a device that was fenced off stays so.
-        let _turn = self.locks.take(id)?;
+        let _lock = self.locks.take(id)?;
         let Some(record) = pool.record(id)?.filter(|record| record.attachment_on(self.id()).is_some()) else {
             return Ok(());
         };

@@ -9,7 +9,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::{Error, Node, Result};
 use crate::block::ToolPermits;
-use crate::pool::{self, ImageId, Pool, PoolId, Travellers};
+use crate::pool::{self, ImageId, MovedImages, Pool, PoolId};
 
 /// Bounds the threads that a hung disk can swallow, so that other pools keep working.
 const CALLS_AT_ONCE: usize = 64;
@@ -43,7 +43,7 @@ pub(super) struct Slot {
     open: Mutex<Option<Arc<Pool>>>,
     opening: Mutex<()>,
     /// Those that the pool had when it was lost.
-    stranded: Mutex<Travellers>,
+    stranded: Mutex<MovedImages>,
     watched: Mutex<Watched>,
     guard: mpsc::SyncSender<()>,
 }
@@ -113,7 +113,7 @@ impl Slot {
     }
 
     /// Runs the watcher's `look`, and keeps how it goes for the two checks below.
-    pub fn heed<T>(&self, look: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub fn observe<T>(&self, look: impl FnOnce() -> Result<T>) -> Result<T> {
         self.watched.lock().waiting_since = Some(Instant::now());
         let outcome = look();
         let problem = outcome.as_ref().err().map(|error| match error {
@@ -157,13 +157,13 @@ impl Slot {
     }
 
     /// This does no I/O.
-    pub fn travellers(&self) -> Travellers {
-        self.last_seen().map_or_else(|| self.stranded.lock().clone(), |pool| pool.travellers())
+    pub fn moved_images(&self) -> MovedImages {
+        self.last_seen().map_or_else(|| self.stranded.lock().clone(), |pool| pool.moved_images())
     }
 
     /// This does no I/O.
     pub fn holds(&self, id: ImageId) -> bool {
-        self.last_seen().map_or_else(|| self.stranded.lock().guests.contains(&id), |pool| pool.has(id))
+        self.last_seen().map_or_else(|| self.stranded.lock().moved_in.contains(&id), |pool| pool.has(id))
     }
 
     /// The pool, checked to be there, and opened if need be.
@@ -181,8 +181,8 @@ impl Slot {
             return Ok(pool);
         }
         // Letting go of a dead filesystem is what allows it to be unmounted and mounted again.
-        let travellers = self.travellers();
-        *self.stranded.lock() = travellers;
+        let moved_images = self.moved_images();
+        *self.stranded.lock() = moved_images;
         let stale = self.open.lock().take();
         drop(stale);
         // No lock keeps one process from joining a shared pool twice.

@@ -8,11 +8,11 @@ use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::arrival::Incoming;
+use super::copy::transfer::Throttle;
 use super::devices::Devices;
 use super::image_locks::ImageLocks;
+use super::moves::target::Incoming;
 use super::slot::Slot;
-use super::transfer::Throttle;
 use super::{Error, Result, Volume};
 use crate::block::{Filesystem, PodCgroup, mkfs};
 use crate::pool::{self, Disks, ImageId, Pool, PoolId, Record};
@@ -43,7 +43,7 @@ pub struct Node {
     pub(super) throttle: Throttle,
     pub(super) moves: Arc<Semaphore>,
     pub(super) incoming: Mutex<HashMap<ImageId, Arc<Incoming>>>,
-    pub(super) one_trial: tokio::sync::Mutex<()>,
+    pub(super) one_self_test: tokio::sync::Mutex<()>,
     /// Cancelled when the process is to end. Long copies then stop, since they can be repeated or resumed.
     pub(super) stopping: CancellationToken,
     pub locks: ImageLocks,
@@ -68,7 +68,7 @@ impl Node {
             settings,
             disks: Disks::default(),
             attached: Mutex::default(),
-            one_trial: Default::default(),
+            one_self_test: Default::default(),
             locks: ImageLocks::default(),
             work: TaskTracker::new(),
         });
@@ -128,7 +128,7 @@ impl Node {
         self.count_as_attached(&records);
         for id in records.iter().filter(|record| record.frozen).map(|record| record.id) {
             let thaw = || {
-                let _shared_turn = pool.lock_across_nodes(id)?;
+                let _cross_node_lock = pool.lock_across_nodes(id)?;
                 pool.record(id)?.map_or(Ok(()), |record| Volume { node: self, pool, record }.thaw_if_recorded())
             };
             if let Err(error) = thaw() {

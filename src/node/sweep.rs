@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use super::departure::BASE_KEPT_FOR;
 use super::executor::Place;
+use super::moves::source::BASE_KEPT_FOR;
 use super::slot::Slot;
 use super::{Node, Result};
 use crate::pool::{ImageId, Pool, Record};
@@ -27,7 +27,7 @@ impl Node {
     }
 
     async fn sweep_once(self: &Arc<Self>, slot: &Arc<Slot>) -> Result<()> {
-        self.clear_up_after_trial(slot).await;
+        self.clear_up_after_self_test(slot).await;
         let limit = SystemTime::now() - ABANDONED_AFTER;
         for id in self.on_pool(Place::Slot(Arc::clone(slot)), move |_, pool| Ok(pool.abandoned(limit))).await? {
             let outcome =
@@ -41,7 +41,7 @@ impl Node {
 fn remove_if_still_abandoned(pool: &Pool, id: ImageId) -> Result<()> {
     match pool.record(id)? {
         Some(record) if !record.is_unlisted() || record.kept_until > Some(SystemTime::now()) => Ok(()),
-        Some(Record { passage: Some(_), source: Some(volume), .. })
+        Some(Record { move_state: Some(_), source: Some(volume), .. })
             if pool.has(volume) && pool.idle_time(id)? < BASE_KEPT_FOR =>
         {
             Ok(())

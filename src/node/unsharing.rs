@@ -56,7 +56,7 @@ impl Node {
         let Ok(Some(record)) = pool.record(id) else { return Ok(true) };
         // This may take long and is safe beside any other work, so it takes no lock. The record catches up when the
         // volume is next mapped, and until then only makes measuring slower.
-        let image = pool.image(&record, Lock::None)?;
+        let image = pool.image(&record, Lock::LeaseOnly)?;
         if !pool.has_only_own_blocks(&image)? {
             return Ok(true);
         }
@@ -76,8 +76,8 @@ impl Node {
     }
 
     fn leave_family(&self, pool: &Pool, id: ImageId) -> Result<bool> {
-        let _turn = self.locks.take(id)?;
-        let _shared_turn = pool.lock_across_nodes(id)?;
+        let _lock = self.locks.take(id)?;
+        let _cross_node_lock = pool.lock_across_nodes(id)?;
         let Some(all) = pool.sharing_records()? else { return Ok(false) };
         if let Some(record) = pool.record(id)?.filter(|record| record.is_last_of_family(&all)) {
             Volume { node: self, pool, record }.note_unshared()?;
@@ -90,7 +90,10 @@ impl Volume<'_> {
     /// Comes before the image is mapped, since a device settles then whether it can use direct I/O.
     pub(super) fn stop_sharing_if_alone(&mut self, image: &Image) -> Result<()> {
         // Freeing pinned blocks takes too long for a caller to wait.
-        if !self.record.shares || !self.pool.has_only_own_blocks(image)? || self.pool.has_pinned_blocks(image)? {
+        if !self.record.has_shared_blocks
+            || !self.pool.has_only_own_blocks(image)?
+            || self.pool.has_pinned_blocks(image)?
+        {
             return Ok(());
         }
         // A full pool must still let the volume attach.
@@ -102,7 +105,7 @@ impl Volume<'_> {
     }
 
     fn note_unshared(&mut self) -> Result<()> {
-        self.update(|record| (record.shares, record.family) = (false, None))?;
+        self.update(|record| (record.has_shared_blocks, record.family) = (false, None))?;
         self.pool.book_as_unshared(&self.record);
         Ok(())
     }

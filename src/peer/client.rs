@@ -12,7 +12,7 @@ use super::proto::{self, Document, create_request};
 use super::wire::{from_json, parse, parse_optional};
 use super::{NameClaim, NodeClient, Result};
 use crate::node::{
-    Activation, Ailment, Attachment, Chunk, Copy, Description, Discarding, Finding, Manner, Needs, OtherCopy,
+    Activation, Attachment, Chunk, Condition, Copy, Description, DetachMode, Discarding, Finding, Needs, OtherCopy,
     PoolReport, RangeQuery, Repair, Scope, SizeRange, SnapshotSpec, Stray, Summary, Survey, VolumeSpec,
 };
 use crate::pool::{ImageId, Key, Kind, PoolId, Record};
@@ -223,8 +223,8 @@ impl NodeClient {
         Ok(call!(self, validate, READ, request).await?.objection)
     }
 
-    pub async fn health(&self, id: ImageId) -> Result<Vec<Ailment>> {
-        Ok(call!(self, health, READ, about(id)).await?.ailments.into_iter().map(Into::into).collect())
+    pub async fn health(&self, id: ImageId) -> Result<Vec<Condition>> {
+        Ok(call!(self, health, READ, about(id)).await?.conditions.into_iter().map(Into::into).collect())
     }
 
     /// Returns the device's path. The node refuses unless it is `node`.
@@ -241,9 +241,9 @@ impl NodeClient {
     }
 
     /// With no `node`, from whichever holds the volume.
-    pub async fn detach(&self, id: ImageId, node: Option<&str>, manner: Manner) -> Result<()> {
-        let manner = proto::detach_request::Manner::from(manner).into();
-        let request = proto::DetachRequest { id: id.to_string(), node: node.map(Into::into), manner };
+    pub async fn detach(&self, id: ImageId, node: Option<&str>, mode: DetachMode) -> Result<()> {
+        let mode = proto::detach_request::DetachMode::from(mode).into();
+        let request = proto::DetachRequest { id: id.to_string(), node: node.map(Into::into), mode };
         call!(self, detach, CHANGE, request).await.map(drop)
     }
 

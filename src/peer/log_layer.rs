@@ -1,4 +1,4 @@
-//! Gives each call a span, one log line and its place in the metrics. It never sees a request's body, and so never a secret.
+//! Returns each call a span, one log line and its place in the metrics. It never sees a request's body, and so never a secret.
 
 use std::task::{Context, Poll};
 use std::time::Instant;

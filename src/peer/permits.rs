@@ -8,14 +8,14 @@ use uuid::Uuid;
 
 use crate::node::Reading;
 
-/// Long enough to wait for a turn behind most. A transfer that has begun may take as long as it needs.
+/// Long enough to wait behind most other transfers. A transfer that has begun may take as long as it needs.
 const VALID_FOR: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
 pub struct Permits(Mutex<HashMap<String, (Reading, Instant)>>);
 
 impl Permits {
-    /// Gives a token that cannot be guessed.
+    /// Returns a token that cannot be guessed.
     pub fn issue(&self, reading: Reading) -> String {
         let (mut open, token) = (self.0.lock(), Uuid::new_v4().simple().to_string());
         open.retain(|_, (_, issued)| issued.elapsed() < VALID_FOR);

@@ -12,8 +12,8 @@ use super::streams::{self, Outgoing, outgoing};
 use super::wire::{self, parse, parse_optional};
 use super::{Error, Result, Role, Tls};
 use crate::node::{
-    self, Activation, Attachment, Discarding, Groundwork, Modification, Needs, Node, Offer, Origin, Parameters, Remote,
-    Secrets, VolumeSpec,
+    self, Activation, Attachment, Discarding, Modification, Needs, Node, Offer, Origin, Parameters, PrecopyBase,
+    Remote, Secrets, VolumeSpec,
 };
 use crate::pool::{Arrival, Key, Kind, Record};
 
@@ -100,7 +100,7 @@ impl peer_server::Peer for PeerService {
                 is_read_only: request.is_read_only,
                 needs_shared_pool: request.needs_shared_pool,
             };
-            // Nothing is awaited between this and taking the volume's turn, so a fence comes before or after both.
+            // Nothing is awaited between this and locking the image, so a fence comes before or after both.
             if self.name_claims.is_fenced(Key::of(&spec.name))
                 && self.node.pool_with(Kind::Volume, Key::of(&spec.name)).is_none()
             {
@@ -146,10 +146,10 @@ impl peer_server::Peer for PeerService {
         .await
     }
 
-    async fn health(&self, request: Request<proto::ImageRequest>) -> Reply<proto::Ailments> {
+    async fn health(&self, request: Request<proto::ImageRequest>) -> Reply<proto::Conditions> {
         self.answer(request, async |request| {
-            let ailments = self.node.volume_health(parse(&request.id)?).await?;
-            Ok(proto::Ailments { ailments: ailments.into_iter().map(Into::into).collect() })
+            let conditions = self.node.volume_health(parse(&request.id)?).await?;
+            Ok(proto::Conditions { conditions: conditions.into_iter().map(Into::into).collect() })
         })
         .await
     }
@@ -169,8 +169,8 @@ impl peer_server::Peer for PeerService {
 
     async fn detach(&self, request: Request<proto::DetachRequest>) -> Reply<proto::Nothing> {
         self.answer(request, async |request| {
-            let manner = request.manner().into();
-            self.node.detach(parse(&request.id)?, request.node, manner).await?;
+            let mode = request.mode().into();
+            self.node.detach(parse(&request.id)?, request.node, mode).await?;
             Ok(proto::Nothing {})
         })
         .await
@@ -237,7 +237,7 @@ impl peer_server::Peer for PeerService {
         self.answer(request, async |proto::DepartRequest { id, is_ahead, base, ticket }| {
             Ok(self.permit(match is_ahead {
                 true => self.node.depart_ahead(parse(&id)?, base).await?,
-                false => self.node.depart(parse(&id)?, base.map(|base| Groundwork { base, ticket })).await?,
+                false => self.node.depart(parse(&id)?, base.map(|base| PrecopyBase { base, ticket })).await?,
             }))
         })
         .await
@@ -329,7 +329,7 @@ impl peer_server::Peer for PeerService {
         // Its steps must not stop halfway because the operator has left.
         let node = Arc::clone(&self.node);
         self.answer(request, async |_| {
-            let findings = tokio::spawn(async move { node.try_out().await }.in_current_span()).await;
+            let findings = tokio::spawn(async move { node.self_test().await }.in_current_span()).await;
             Ok(Document::of(&findings.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))))
         })
         .await

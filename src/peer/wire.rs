@@ -8,12 +8,13 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::proto::snapshot_request::Member;
-use super::proto::{ailments, detach_request};
+use super::proto::{conditions, detach_request};
 use super::{Error, Result, proto};
 use crate::node::{
-    self, Access, Ailment, Chunk, Copy, Manner, PoolReport, RangeQuery, Severity, SizeRange, SnapshotSpec, Summary,
+    self, Access, Chunk, Condition, Copy, DetachMode, PoolReport, RangeQuery, Severity, SizeRange, SnapshotSpec,
+    Summary,
 };
-use crate::pool::{Group, Record, Room, Travellers};
+use crate::pool::{Group, MovedImages, Record, Room};
 
 pub fn parse<T: FromStr>(text: &str) -> Result<T> {
     text.parse().map_err(|_| Error::Garbled("a malformed id"))
@@ -59,22 +60,22 @@ pub fn access(access: Option<proto::Access>) -> Result<Access> {
     Ok(if access.raw { Access::Raw } else { Access::mount(&access.filesystem)? })
 }
 
-impl From<Manner> for detach_request::Manner {
-    fn from(manner: Manner) -> Self {
-        match manner {
-            Manner::Orderly => Self::Orderly,
-            Manner::Insisting => Self::Insisting,
-            Manner::Forced => Self::Forced,
+impl From<DetachMode> for detach_request::DetachMode {
+    fn from(mode: DetachMode) -> Self {
+        match mode {
+            DetachMode::Orderly => Self::Orderly,
+            DetachMode::Insisting => Self::Insisting,
+            DetachMode::Forced => Self::Forced,
         }
     }
 }
 
-impl From<detach_request::Manner> for Manner {
-    fn from(manner: detach_request::Manner) -> Self {
-        match manner {
-            detach_request::Manner::Orderly => Self::Orderly,
-            detach_request::Manner::Insisting => Self::Insisting,
-            detach_request::Manner::Forced => Self::Forced,
+impl From<detach_request::DetachMode> for DetachMode {
+    fn from(mode: detach_request::DetachMode) -> Self {
+        match mode {
+            detach_request::DetachMode::Orderly => Self::Orderly,
+            detach_request::DetachMode::Insisting => Self::Insisting,
+            detach_request::DetachMode::Forced => Self::Forced,
         }
     }
 }
@@ -173,35 +174,35 @@ impl TryFrom<proto::RangeQuery> for RangeQuery {
     }
 }
 
-impl From<Ailment> for ailments::Ailment {
-    fn from(Ailment { severity, reason, message }: Ailment) -> Self {
+impl From<Condition> for conditions::Condition {
+    fn from(Condition { severity, reason, message }: Condition) -> Self {
         let severity = match severity {
-            Severity::Degraded => ailments::Severity::Degraded,
-            Severity::Inaccessible => ailments::Severity::Inaccessible,
-            Severity::DataLoss => ailments::Severity::DataLoss,
+            Severity::Degraded => conditions::Severity::Degraded,
+            Severity::Inaccessible => conditions::Severity::Inaccessible,
+            Severity::DataLoss => conditions::Severity::DataLoss,
         };
         Self { severity: severity.into(), reason, message }
     }
 }
 
-impl From<ailments::Ailment> for Ailment {
-    fn from(ailment: ailments::Ailment) -> Self {
-        let severity = match ailment.severity() {
-            ailments::Severity::Degraded => Severity::Degraded,
-            ailments::Severity::Inaccessible => Severity::Inaccessible,
-            ailments::Severity::DataLoss => Severity::DataLoss,
+impl From<conditions::Condition> for Condition {
+    fn from(condition: conditions::Condition) -> Self {
+        let severity = match condition.severity() {
+            conditions::Severity::Degraded => Severity::Degraded,
+            conditions::Severity::Inaccessible => Severity::Inaccessible,
+            conditions::Severity::DataLoss => Severity::DataLoss,
         };
-        Self { severity, reason: ailment.reason, message: ailment.message }
+        Self { severity, reason: condition.reason, message: condition.message }
     }
 }
 
 impl From<PoolReport> for proto::PoolReport {
-    fn from(PoolReport { name, is_shared, id, room, problem, travellers }: PoolReport) -> Self {
+    fn from(PoolReport { name, is_shared, id, room, problem, moved_images }: PoolReport) -> Self {
         let room = room.map(|Room { thick, thin, largest }| proto::pool_report::Room { thick, thin, largest });
-        let Travellers { guests, in_transit, ahead, departed } = travellers;
-        let [guests, in_transit, ahead, departed] =
-            [guests, in_transit, ahead, departed].map(|ids| ids.iter().map(ToString::to_string).collect());
-        Self { name, is_shared, id: id.map(|id| id.to_string()), room, problem, guests, in_transit, ahead, departed }
+        let MovedImages { moved_in, in_transit, ahead, departed } = moved_images;
+        let [moved_in, in_transit, ahead, departed] =
+            [moved_in, in_transit, ahead, departed].map(|ids| ids.iter().map(ToString::to_string).collect());
+        Self { name, is_shared, id: id.map(|id| id.to_string()), room, problem, moved_in, in_transit, ahead, departed }
     }
 }
 
@@ -209,12 +210,13 @@ impl TryFrom<proto::PoolReport> for PoolReport {
     type Error = Error;
 
     fn try_from(report: proto::PoolReport) -> Result<Self> {
-        let proto::PoolReport { name, is_shared, id, room, problem, guests, in_transit, ahead, departed } = report;
+        let proto::PoolReport { name, is_shared, id, room, problem, moved_in, in_transit, ahead, departed } = report;
         let room = room.map(|proto::pool_report::Room { thick, thin, largest }| Room { thick, thin, largest });
-        let [guests, in_transit, ahead, departed] =
-            [guests, in_transit, ahead, departed].map(|ids| ids.iter().map(|id| parse(id)).collect::<Result<_>>());
-        let travellers = Travellers { guests: guests?, in_transit: in_transit?, ahead: ahead?, departed: departed? };
-        Ok(Self { name, is_shared, id: parse_optional(id)?, room, problem, travellers })
+        let [moved_in, in_transit, ahead, departed] =
+            [moved_in, in_transit, ahead, departed].map(|ids| ids.iter().map(|id| parse(id)).collect::<Result<_>>());
+        let moved_images =
+            MovedImages { moved_in: moved_in?, in_transit: in_transit?, ahead: ahead?, departed: departed? };
+        Ok(Self { name, is_shared, id: parse_optional(id)?, room, problem, moved_images })
     }
 }
 

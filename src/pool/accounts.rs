@@ -33,7 +33,7 @@ impl Accounts {
 }
 
 impl Ledger {
-    /// Learns what other nodes have promised. Gives a number that changes whenever there is news.
+    /// Learns what other nodes have promised. Returns a number that changes whenever there is news.
     pub fn catch_up(&self) -> Result<u64> {
         let Some(accounts) = &self.accounts else { return Ok(0) };
         let _admission = self.disk.admission.lock();
@@ -88,7 +88,7 @@ impl Ledger {
         Ok(generation)
     }
 
-    /// Gives false if another node has written since `base`.
+    /// Returns false if another node has written since `base`.
     fn write(&self, accounts: &Accounts, base: u64, all: &BTreeMap<ImageId, Terms>) -> Result<bool> {
         let text = serde_json::to_vec(all).expect("terms hold only strings and numbers");
         let is_written = Generations(&accounts.folder).commit(base, &text).doing("write the pool's books")?;

@@ -22,7 +22,7 @@ use crate::block::{Filesystem, btrfs, extents};
 pub(super) struct Books {
     pub promises: BTreeMap<ImageId, Promise>,
     /// Those that are in transit, or in another pool than their ids name.
-    pub travellers: BTreeSet<ImageId>,
+    pub moved_images: BTreeSet<ImageId>,
     pub totals: Totals,
     pub measurement: Measurement,
     pub deletions: Deletions,
@@ -58,7 +58,8 @@ pub(super) struct Terms {
     pub sealed_size: u64,
     /// What a draft is about to take, even if it is thin.
     pub pending: u64,
-    pub shares: bool,
+    #[serde(rename = "shares")]
+    pub has_shared_blocks: bool,
     pub is_temporary: bool,
     /// Nothing moves into or out of a shared pool.
     #[serde(skip)]
@@ -94,8 +95,8 @@ pub(super) struct Totals {
 
 impl Books {
     pub fn set(&mut self, id: ImageId, promise: Option<Promise>) {
-        self.travellers.remove(&id);
-        self.travellers
+        self.moved_images.remove(&id);
+        self.moved_images
             .extend(promise.iter().filter(|new| new.pool != id.pool || new.terms.transit.is_some()).map(|_| id));
         let old = match promise.clone() {
             Some(promise) => self.promises.insert(id, promise),
@@ -105,7 +106,7 @@ impl Books {
             let Some(promise @ Promise { terms, usage, .. }) = promise.as_ref() else { continue };
             self.totals.map_debt += sign * i128::from(promise.map_debt());
             self.totals.thick_debt += sign * i128::from(promise.debt());
-            if terms.shares && terms.size > 0 && terms.provisioning == Provisioning::Thick {
+            if terms.has_shared_blocks && terms.size > 0 && terms.provisioning == Provisioning::Thick {
                 self.totals.shared_debt += sign * i128::from(promise.debt());
             }
             if terms.provisioning == Provisioning::Thin {
@@ -131,7 +132,7 @@ impl Promise {
 
     /// Otherwise its extents have to be walked.
     pub fn is_quick_to_measure(&self) -> bool {
-        !self.may_gain_blocks() || !self.terms.shares && self.directory.filesystem != Some(Filesystem::Btrfs)
+        !self.may_gain_blocks() || !self.terms.has_shared_blocks && self.directory.filesystem != Some(Filesystem::Btrfs)
     }
 
     /// Blocks that cannot be told to be the image's own do not count.

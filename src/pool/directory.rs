@@ -161,7 +161,7 @@ impl Directory {
         open_in(&self.handle, name, flags)
     }
 
-    /// Gives `None` if the file is missing.
+    /// Returns `None` if the file is missing.
     pub fn file(&self, id: ImageId, part: Part, flags: OFlags) -> Result<Option<File>> {
         let opened = if_exists(self.folder(id).and_then(|folder| open_in(&folder, &name_of(id, part), flags)));
         Ok(opened.doing(format_args!("open {:?}", self.path_of(id, part)))?)

@@ -39,7 +39,7 @@ impl Pool {
         self.remove(record.id)?;
         self.ledger.admit(&record, data)?;
         let remains = Remains::of(self, record.id);
-        let image = self.lock(record.id, self.directory.create(record.id, Part::Draft)?, Lock::None)?;
+        let image = self.lock(record.id, self.directory.create(record.id, Part::Draft)?, Lock::LeaseOnly)?;
         let draft = Draft { pool: self, record, image, remains };
         failpoint::reached("draft.started");
         Ok(draft)
@@ -49,7 +49,7 @@ impl Pool {
     pub fn draft_as_link(&self, record: Record, original: ImageId) -> Result<Draft<'_>> {
         self.remove(record.id)?;
         let remains = Remains::of(self, record.id);
-        let image = self.lock(record.id, self.directory.link_as_draft(original, record.id)?, Lock::None)?;
+        let image = self.lock(record.id, self.directory.link_as_draft(original, record.id)?, Lock::LeaseOnly)?;
         self.ledger.enter(&Record { transient: self.is_shared(), ..record.clone() });
         if record.promised_outright() > self.ledger.owned_by(record.id) {
             self.ledger.check_solvent()?;
@@ -79,7 +79,7 @@ impl Pool {
     pub fn abandoned(&self, limit: SystemTime) -> Vec<ImageId> {
         let is_old = |id: &ImageId| match (self.record(*id), self.is_shared()) {
             (Ok(Some(Record { kept_until: Some(until), .. })), _) => until <= SystemTime::now(),
-            // A draft there is either in its maker's turn or left over.
+            // A draft there is either locked by its maker or left over.
             (record, true) => record.is_ok_and(|record| record.and_then(|record| record.taken_at) < Some(limit)),
             (_, false) => self.idle_time(*id).is_ok_and(|idle| SystemTime::now() - idle < limit),
         };
@@ -94,7 +94,7 @@ impl Draft<'_> {
         self.pool.ledger.admit(&self.record, data)
     }
 
-    /// Gives the image its length and, if it is thick, its blocks.
+    /// Returns the image its length and, if it is thick, its blocks.
     pub fn extend(&self) -> Result<()> {
         let provisioning = if self.record.is_sealed() { Provisioning::Thin } else { self.record.layout.provisioning };
         self.pool.ledger.while_allocating(|| self.image.extend(self.record.size, provisioning))

@@ -1,8 +1,8 @@
-//! The images of a shared pool. Each has a folder, and a node changes it only in its turn.
+//! The images of a shared pool. Each has a folder, which a node changes only under that image's cross-node lock.
 //!
-//! A turn is a lock, which a node that is cut off loses without knowing. So all through a turn the folder
-//! is reached by the handle, and the record replaced from the generation, that were found at its start.
-//! What such a node does late then fails, and cannot touch a later image of the same name.
+//! A node that is cut off loses its locks without knowing. So when it takes a lock, it opens the folder and notes
+//! the record's generation, and uses only those two until it lets go. Whatever it does after losing the lock then
+//! fails, and cannot touch a later image of the same name.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -21,7 +21,7 @@ use super::{Error, ImageId, Key, Result, locks};
 use crate::failpoint;
 use crate::os::{Context, if_exists};
 
-const TURNS: &str = "turns";
+const LOCK_FILE: &str = "turns";
 /// Given up when the disk is full, so that records can still be written.
 const BALLAST: &str = "ballast";
 const BALLAST_SIZE: u64 = 1 << 20;
@@ -30,8 +30,8 @@ pub struct Folders {
     top: File,
     images: Arc<File>,
     /// While every node has it open, NFS delegates it to none, whose silence would then hold up the rest.
-    _turns: Option<File>,
-    in_turn: Mutex<HashMap<ImageId, Found>>,
+    _locks: Option<File>,
+    locked: Mutex<HashMap<ImageId, Found>>,
 }
 
 #[derive(Clone, Default)]
@@ -49,7 +49,7 @@ pub struct CrossNodeLock<'a> {
 
 impl Drop for CrossNodeLock<'_> {
     fn drop(&mut self) {
-        self.folders.in_turn.lock().remove(&self.id);
+        self.folders.locked.lock().remove(&self.id);
         _ = locks::release(&self.lock.0, &self.lock.1);
     }
 }
@@ -61,17 +61,17 @@ pub fn folder_name(id: ImageId) -> String {
 impl Folders {
     pub fn open(pool: &Path, images: &Arc<File>) -> Result<Self> {
         let top = File::open(pool).doing(format_args!("open {pool:?}"))?;
-        Ok(Self { top, images: Arc::clone(images), _turns: None, in_turn: Mutex::default() })
+        Ok(Self { top, images: Arc::clone(images), _locks: None, locked: Mutex::default() })
     }
 
     /// Gets ready to make changes.
     pub fn join(self) -> Result<Self> {
         self.take_on_ballast();
-        Ok(Self { _turns: Some(self.turns()?), ..self })
+        Ok(Self { _locks: Some(self.lock_file()?), ..self })
     }
 
-    pub fn turns(&self) -> Result<File> {
-        Ok(open_in(&self.top, TURNS, OFlags::RDWR | OFlags::CREATE).doing("open the pool's file of turns")?)
+    pub fn lock_file(&self) -> Result<File> {
+        Ok(open_in(&self.top, LOCK_FILE, OFlags::RDWR | OFlags::CREATE).doing("open the pool's lock file")?)
     }
 
     pub fn take_on_ballast(&self) {
@@ -83,28 +83,28 @@ impl Folders {
         _ = open_in(&self.top, BALLAST, OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND).and_then(top_up);
     }
 
-    /// Fails if another node has changed the record since this one's turn began, and so the turn was lost.
-    pub fn check_turn(&self, id: ImageId) -> Result<()> {
-        let found = self.in_turn.lock().get(&id).cloned();
+    /// Fails if another node has changed the record since this one took the lock, which shows that the lock was lost.
+    pub fn check_still_locked(&self, id: ImageId) -> Result<()> {
+        let found = self.locked.lock().get(&id).cloned();
         let Some(Found { folder: Some(folder), generation }) = found else { return Ok(()) };
         let newest = Generations(&folder).newest().doing(format_args!("read the record of {id}"))?;
         if newest == generation { Ok(()) } else { Err(Error::Contended(id)) }
     }
 
     pub fn lock_across_nodes(&self, id: ImageId) -> Result<CrossNodeLock<'_>> {
-        let (file, byte) = (self.turns()?, locks::byte_for(Key::of(&id.to_string())));
-        if !locks::acquire(&file, &byte, true).doing(format_args!("take a turn at {id}"))? {
+        let (file, byte) = (self.lock_file()?, locks::byte_for(Key::of(&id.to_string())));
+        if !locks::acquire(&file, &byte, true).doing(format_args!("lock {id} against other nodes"))? {
             return Err(Error::Contended(id));
         }
-        let turn = CrossNodeLock { folders: self, id, lock: (file, byte) };
+        let lock = CrossNodeLock { folders: self, id, lock: (file, byte) };
         let look = || {
             let folder = self.look_up(id)?;
             let generation = folder.as_ref().map_or(Ok(0), |folder| Generations(folder).newest())?;
             Ok::<_, io::Error>(Found { folder, generation })
         };
         let found = look().doing(format_args!("look for {id}"))?;
-        self.in_turn.lock().insert(id, found);
-        Ok(turn)
+        self.locked.lock().insert(id, found);
+        Ok(lock)
     }
 
     fn look_up(&self, id: ImageId) -> io::Result<Option<Arc<File>>> {
@@ -115,12 +115,12 @@ impl Folders {
     }
 
     pub fn folder(&self, id: ImageId) -> io::Result<Option<Arc<File>>> {
-        let found = self.in_turn.lock().get(&id).cloned();
+        let found = self.locked.lock().get(&id).cloned();
         found.map_or_else(|| self.look_up(id), |found| Ok(found.folder))
     }
 
     fn found(&self, id: ImageId) -> Found {
-        self.in_turn.lock().get(&id).cloned().expect("a shared image is changed only in its turn")
+        self.locked.lock().get(&id).cloned().expect("a shared image is changed only under its lock")
     }
 
     pub fn make_folder(&self, id: ImageId) -> Result<()> {
@@ -131,7 +131,7 @@ impl Folders {
             }
             let folder = self.images.sync_all().and_then(|()| self.look_up(id));
             let folder = folder.doing(format_args!("open the folder of {id}"))?;
-            self.in_turn.lock().insert(id, Found { folder, generation: 0 });
+            self.locked.lock().insert(id, Found { folder, generation: 0 });
             failpoint::reached("folder.made");
         }
         Ok(())
@@ -149,7 +149,7 @@ impl Folders {
         if !committed.doing(format_args!("write the record of {id}"))? {
             return Err(Error::Contended(id));
         }
-        self.in_turn.lock().insert(id, Found { folder, generation: generation + 1 });
+        self.locked.lock().insert(id, Found { folder, generation: generation + 1 });
         Ok(())
     }
 
@@ -161,7 +161,7 @@ impl Folders {
             Err(Errno::NOTEMPTY) => return Err(Error::Contended(id)),
             removed => if_exists(removed).doing(format_args!("remove the folder of {id}"))?,
         };
-        self.in_turn.lock().insert(id, Found::default());
+        self.locked.lock().insert(id, Found::default());
         Ok(())
     }
 }

@@ -80,7 +80,7 @@ impl Generations<'_> {
         previous.take(most).read_to_end(&mut text).map(|_| text)
     }
 
-    /// Adds the generation after `base`, durably. Gives false if another node has written since `base`.
+    /// Adds the generation after `base`, durably. Returns false if another node has written since `base`.
     pub fn commit(&self, base: u64, text: &[u8]) -> io::Result<bool> {
         let uncommitted = format!("{}{UNCOMMITTED}", Uuid::new_v4().simple());
         let link = || {

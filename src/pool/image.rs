@@ -18,8 +18,9 @@ use crate::quantity::MIB;
 /// A lock belongs to the open file, so a loop device that is given the file holds it until it is unbound.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Lock {
-    /// For writing by one that is known to be the holder already.
-    None,
+    /// For writing by one that is known to be the holder already. It keeps nobody out. In a shared pool it still
+    /// takes a lock, so that the file server fences the file once this node's lease has run out.
+    LeaseOnly,
     /// For reading only.
     Shared,
     /// For writing beside other nodes. No cache may hold a write back.
@@ -48,7 +49,7 @@ impl Pool {
         let access = match lock {
             Lock::Shared => OFlags::RDONLY,
             Lock::Joint => OFlags::RDWR | OFlags::DIRECT | OFlags::DSYNC,
-            Lock::None | Lock::Exclusive => OFlags::RDWR,
+            Lock::LeaseOnly | Lock::Exclusive => OFlags::RDWR,
         };
         self.directory.file(id, Part::Image, access)?.map(|file| self.lock(id, file, lock)).transpose()
     }
@@ -59,9 +60,9 @@ impl Pool {
             acquired => Ok(acquired.map(drop).doing(format_args!("lock {id}"))?),
         };
         match (lock, &self.sharing) {
-            (Lock::None, None) => {}
+            (Lock::LeaseOnly, None) => {}
             _ if failpoint::skips("image.lock") => {}
-            (Lock::None, Some(_)) => acquire(&locks::LEASE)?,
+            (Lock::LeaseOnly, Some(_)) => acquire(&locks::LEASE)?,
             (_, None) => acquire(&locks::HOLDERS)?,
             // One byte is enough to keep out whoever asks for all. And when an NFS server restarts, the device
             // of a node that was fenced reclaims its old lock, which must not cost the new holder its own.
@@ -75,14 +76,14 @@ impl Pool {
         }
         // A lock that was had only after a stall fences nothing that was decided before it.
         if let Some(folders) = self.directory.folders.as_ref().filter(|_| lock != Lock::Shared) {
-            folders.check_turn(id)?;
+            folders.check_still_locked(id)?;
         }
         Ok(Image(file))
     }
 
     /// Whether a node has no lock on a shared image. Asking is what makes an NFS server drop a lapsed one.
     pub fn is_unlocked_by(&self, record: &Record, node: &str) -> Result<bool> {
-        let (image, theirs) = (self.image(record, Lock::None)?, locks::byte_for(Key::of(node)));
+        let (image, theirs) = (self.image(record, Lock::LeaseOnly)?, locks::byte_for(Key::of(node)));
         let is_free =
             locks::acquire(&image, &theirs, true).and_then(|is_free| locks::release(&image, &theirs).map(|()| is_free));
         Ok(is_free.doing(format_args!("try the lock of {}", record.id))?)

@@ -59,9 +59,9 @@ impl Ledger {
         wanted.map(|(id, promise)| (*id, promise.terms)).collect()
     }
 
-    pub fn travellers(&self) -> Vec<(ImageId, Terms)> {
+    pub fn moved_images(&self) -> Vec<(ImageId, Terms)> {
         let books = self.disk.books.lock();
-        let promises = books.travellers.iter().map(|id| (id, &books.promises[id]));
+        let promises = books.moved_images.iter().map(|id| (id, &books.promises[id]));
         promises.filter(|(_, promise)| self.is_own(promise)).map(|(id, promise)| (*id, promise.terms)).collect()
     }
 
@@ -98,7 +98,12 @@ impl Ledger {
     /// An image that is never written is owed nothing.
     pub fn promise(&self, record: &Record) -> Promise {
         let is_temporary = record.is_unlisted() || record.progress.is_some();
-        let mut terms = Terms { shares: record.shares, is_temporary, transit: record.transit(), ..Terms::default() };
+        let mut terms = Terms {
+            has_shared_blocks: record.has_shared_blocks,
+            is_temporary,
+            transit: record.transit(),
+            ..Terms::default()
+        };
         if record.is_sealed() {
             terms.sealed_size = record.size;
         } else {
@@ -177,7 +182,7 @@ impl Ledger {
     }
 
     pub fn may_share_blocks(&self, id: ImageId) -> bool {
-        self.booked(id).is_some_and(|promise| promise.terms.shares)
+        self.booked(id).is_some_and(|promise| promise.terms.has_shared_blocks)
     }
 
     pub fn while_allocating<T>(&self, allocate: impl FnOnce() -> T) -> T {

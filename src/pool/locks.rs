@@ -28,7 +28,7 @@ fn set(file: &File, kind: libc::c_int, bytes: &Range<i64>) -> nix::Result<()> {
     fcntl(file, FcntlArg::F_OFD_SETLK(&lock)).map(drop)
 }
 
-/// Gives false if another's lock stays in the way.
+/// Returns false if another's lock stays in the way.
 pub fn acquire(file: &File, bytes: &Range<i64>, is_exclusive: bool) -> io::Result<bool> {
     let attempt = || match set(file, if is_exclusive { libc::F_WRLCK } else { libc::F_RDLCK }, bytes) {
         Err(nix::Error::EAGAIN | nix::Error::EACCES) => Ok(None),

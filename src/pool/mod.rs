@@ -1,4 +1,4 @@
-//! Images, their records and their space, in one directory.
+//! Images, their records and their space, in one directory. This layer may use `block`.
 //!
 //! ```text
 //! pool.json            the pool's identity and format version
@@ -34,8 +34,8 @@ mod image;
 mod ledger;
 mod locks;
 mod mending;
+mod move_state;
 mod network;
-mod passage;
 mod quota;
 mod reader;
 mod record;
@@ -63,9 +63,9 @@ pub use id::{GroupId, ImageId, Key, Kind, PoolId};
 use identity::Identity;
 pub use image::{Image, Lock};
 use ledger::Ledger;
-pub use passage::{Arrival, Passage, Travellers};
+pub use move_state::{Arrival, MoveState, MovedImages};
 pub use reader::Reader;
-pub use record::{Claim, Content, Departure, Group, Header, Holder, Layout, Overrun, Provisioning, Record};
+pub use record::{Claim, Content, Group, Header, Holder, Layout, Overrun, PendingDetach, Provisioning, Record};
 pub use space::{Headroom, Overcommit, Reserve, Room, Space};
 
 use crate::block::{mount_table, nfs};
@@ -137,7 +137,7 @@ impl Pool {
         let directory = Arc::new(Directory::open(path, settings.sharing.is_some())?);
         if let Some(folders) = &directory.folders {
             let found = identity::mount_holding(path)?.ok_or_else(|| Error::NotAMountPoint(path.clone()))?;
-            network::check(path, mount.insert(found), &folders.turns()?)?;
+            network::check(path, mount.insert(found), &folders.lock_file()?)?;
         }
         let abilities = Mutex::new(Abilities::probe(&directory));
         let (ledger, sharing) =
@@ -165,7 +165,7 @@ impl Pool {
         self.mount.as_ref().is_some_and(network::fences)
     }
 
-    /// Learns what other nodes have done. Gives a number that changes whenever there is news.
+    /// Learns what other nodes have done. Returns a number that changes whenever there is news.
     pub fn catch_up(&self) -> Result<u64> {
         self.ledger.catch_up()
     }
@@ -258,7 +258,7 @@ impl Pool {
             .doing("write to the pool")?)
     }
 
-    /// Gives `None` only if neither a record nor an image is there, and the image cannot be in another pool.
+    /// Returns `None` only if neither a record nor an image is there, and the image cannot be in another pool.
     pub fn record(&self, id: ImageId) -> Result<Option<Record>> {
         match self.copy_record(id)? {
             Some(record) if record.is_present() => Ok(Some(record)),
@@ -275,7 +275,7 @@ impl Pool {
     /// Grows the image and then its record, or leaves both as they were.
     pub fn grow(&self, record: &mut Record, size: u64, requested: u64) -> Result<()> {
         self.check_size(size)?;
-        let image = self.image(record, Lock::None)?;
+        let image = self.image(record, Lock::LeaseOnly)?;
         let mut grown = Record { size, ..record.clone() };
         grown.set_requested(requested);
         self.ledger.admit(&grown, 0)?;

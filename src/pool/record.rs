@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{Error, GroupId, ImageId, Kind, Passage};
+use super::{Error, GroupId, ImageId, Kind, MoveState};
 use crate::block::{Filesystem, Limits, luks};
 use crate::quantity::MIB;
 
@@ -56,11 +56,11 @@ pub struct Record {
     /// The volume moves to whichever node it is attached on.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub follows: bool,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub passage: Option<Passage>,
+    #[serde(rename = "passage", default, skip_serializing_if = "Option::is_none")]
+    pub move_state: Option<MoveState>,
     /// The image may share blocks with another, and then needs new ones to be rewritten.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub shares: bool,
+    #[serde(rename = "shares", default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_shared_blocks: bool,
     /// In a pool that cannot tell which blocks are shared, only images of one family share any. Since format 2.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub family: Option<u64>,
@@ -152,13 +152,13 @@ pub struct Holder {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub fenced_by_lock: bool,
     /// Set once the volume counts as detached there, until the node is known to have stopped.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub departure: Option<Departure>,
+    #[serde(rename = "departure", default, skip_serializing_if = "Option::is_none")]
+    pub pending_detach: Option<PendingDetach>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Departure {
+pub enum PendingDetach {
     Unconfirmed,
     /// An operator has vouched that the node writes no more.
     Forced,
@@ -214,8 +214,8 @@ impl Record {
             taken_at: None,
             group: None,
             follows: false,
-            passage: None,
-            shares: false,
+            move_state: None,
+            has_shared_blocks: false,
             read_only: false,
             transient: false,
             frozen: false,
@@ -272,7 +272,7 @@ impl Record {
 
     /// The holders that still count as attached.
     pub fn attachments(&self) -> impl Iterator<Item = &Holder> {
-        self.holders.iter().filter(|holder| holder.departure.is_none())
+        self.holders.iter().filter(|holder| holder.pending_detach.is_none())
     }
 
     pub fn attachment_on(&self, node: &str) -> Option<&Holder> {

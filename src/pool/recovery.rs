@@ -1,10 +1,10 @@
 //! Finishes what a crash cut short: when a pool is opened and, since any node of a shared pool may have
-//! crashed, at each turn there. It removes only what was never handed out or was already deleted.
+//! crashed, whenever an image there is locked. It removes only what was never handed out or was already deleted.
 
 use super::{CrossNodeLock, Error, ImageId, Part, Pool, Record, Result};
 
 impl Pool {
-    /// Gives the records of attached volumes.
+    /// Returns the records of attached volumes.
     pub(super) fn recover(&self) -> Result<Vec<Record>> {
         self.ledger.catch_up()?;
         let (mut ids, mut attached) = (self.directory.ids()?, Vec::new());
@@ -31,15 +31,15 @@ impl Pool {
     /// Keeps other nodes from changing an image. A local pool has none to keep out.
     pub fn lock_across_nodes(&self, id: ImageId) -> Result<Option<CrossNodeLock<'_>>> {
         let Some(folders) = &self.directory.folders else { return Ok(None) };
-        let turn = folders.lock_across_nodes(id)?;
+        let lock = folders.lock_across_nodes(id)?;
         match self.recover_image(id) {
             // Whoever needs the record meets these again, and a device can be released without it.
-            Ok(_) | Err(Error::DamagedRecord { .. } | Error::NewerFormat { .. }) => Ok(Some(turn)),
+            Ok(_) | Err(Error::DamagedRecord { .. } | Error::NewerFormat { .. }) => Ok(Some(lock)),
             Err(error) => Err(error),
         }
     }
 
-    /// A shared pool recovers an image at each turn anyway.
+    /// A shared pool recovers an image whenever it is locked.
     pub(super) fn recover_before_next_use(&self, id: ImageId) {
         self.unrecovered.lock().extend((!self.is_shared()).then_some(id));
     }
@@ -74,13 +74,13 @@ impl Pool {
         {
             record.size = image.len();
             record.requested = None;
-            self.replenish(&record, &self.image(&record, super::Lock::None)?);
+            self.replenish(&record, &self.image(&record, super::Lock::LeaseOnly)?);
             self.commit(&record)?;
         }
         if !self.is_shared() || !self.ledger.agrees_with(&record) {
             // An earlier version may have reflinked it, and its device may be in use.
-            if record.shares && !record.is_sealed() {
-                _ = self.image(&record, super::Lock::None).and_then(|image| self.limit_copy_on_write(&image));
+            if record.has_shared_blocks && !record.is_sealed() {
+                _ = self.image(&record, super::Lock::LeaseOnly).and_then(|image| self.limit_copy_on_write(&image));
             }
             self.ledger.enter_unmeasured(&record);
         }

@@ -17,7 +17,7 @@ impl Pool {
 
     /// The family that a reflink of this image belongs to. There is none where extents can be mapped.
     pub fn family_for_copy_of(&self, record: &Record) -> Option<u64> {
-        let starts_one = !record.shares && !self.abilities().maps_extents;
+        let starts_one = !record.has_shared_blocks && !self.abilities().maps_extents;
         if starts_one { Some(super::random_stamp()) } else { record.family }
     }
 
@@ -36,7 +36,7 @@ impl Pool {
 
     /// The images that are recorded as sharing blocks. This does no I/O.
     pub fn sharing_images(&self) -> Vec<ImageId> {
-        self.ledger.terms_where(|_, terms| terms.shares).into_keys().collect()
+        self.ledger.terms_where(|_, terms| terms.has_shared_blocks).into_keys().collect()
     }
 
     /// A number that rises whenever a copy that shared blocks is deleted from this pool's disk.

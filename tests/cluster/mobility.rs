@@ -36,7 +36,7 @@ fn database() -> Value {
     }})
 }
 
-/// Commits a row. Gives the node that the database is on, and how many rows it has.
+/// Commits a row. Returns the node that the database is on, and how many rows it has.
 fn commit_row(cluster: &Kubernetes) -> (String, u32) {
     let query = "create table if not exists t (x int); insert into t values (1); select count(*) from t";
     let script = format!(

@@ -122,7 +122,7 @@ fn a_volume_of_small_sectors_gets_direct_io_back_after_its_last_snapshot() {
         attribute(&volume.up(), "loop/dio") == "1" && rig.record(&volume)["shares"].is_null()
     };
     eventually("the snapshots' blocks to be freed", || has_direct_io().then_some(()));
-    assert_eq!(volume.ailment(), "");
+    assert_eq!(volume.condition(), "");
     volume.assert_holds(1);
 }
 

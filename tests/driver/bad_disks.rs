@@ -13,7 +13,7 @@ fn health(volume: &Volume) -> String {
     let request = ControllerGetVolumeHealthRequest { volume_id: volume.id.clone(), ..Default::default() };
     let controllers = call!(volume.controller, controller.controller_get_volume_health(request)).unwrap().volume_health;
     let reason = controllers.unwrap().health_statuses.pop().map(|entry| entry.reason).unwrap_or_default();
-    assert_eq!(reason, volume.ailment());
+    assert_eq!(reason, volume.condition());
     reason
 }
 

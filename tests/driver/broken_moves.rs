@@ -8,7 +8,7 @@ use crate::rig::link::Link;
 use crate::rig::split::{NODES, Split};
 use crate::rig::{Code, MIB, Volume, eventually};
 
-/// Makes the attach call, and breaks the move at a step of the Nth process. Gives the fail point's last word.
+/// Makes the attach call, and breaks the move at a step of the Nth process. Returns the fail point's last word.
 type Mishap<'a> = &'a dyn Fn(&mut Split, usize, u32, &Volume) -> (String, Outcome);
 
 fn kill(split: &mut Split, victim: usize, step: u32, there: &Volume) -> (String, Outcome) {

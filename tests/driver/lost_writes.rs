@@ -76,7 +76,7 @@ fn a_volume_that_writes_through_the_cache_of_an_ext4_pool_is_stopped_too() {
     let sandbox = Sandbox::new();
     let rig = Rig::serving(sandbox.disk_of_large_sectors("pool", "ext4"), sandbox, &[]);
     let volume = rig.claim("buffered").kind("raw").thin().size(64 * MIB).up();
-    assert_eq!(volume.ailment(), "DirectIoLost");
+    assert_eq!(volume.condition(), "DirectIoLost");
     assert_eq!(fill_under_a_writer(&volume, &rig.pool).1, 0);
     assert!(rig.server.log().contains("so the volume is stopped"));
 }
@@ -88,7 +88,7 @@ fn a_stopped_filesystem_says_why_is_not_mounted_again_without_room_and_keeps_wha
         let volume = rig.claim(kind).kind(kind).thin().up();
         volume.write(1).unwrap();
         let filler = rig.sandbox.fill(&rig.pool);
-        eventually("the stop", || (volume.ailment() == "StoppedForSpace").then_some(()));
+        eventually("the stop", || (volume.condition() == "StoppedForSpace").then_some(()));
         volume.write(2).unwrap_err();
         volume.down();
         volume.attach().unwrap();
@@ -97,7 +97,7 @@ fn a_stopped_filesystem_says_why_is_not_mounted_again_without_room_and_keeps_wha
         rig.server.restart();
         rig.server.csi.insists = true;
         fs::remove_file(filler).unwrap();
-        eventually("the device to be reconnected", || (volume.ailment() != "StoppedForSpace").then_some(()));
+        eventually("the device to be reconnected", || (volume.condition() != "StoppedForSpace").then_some(()));
         let volume = Volume { controller: rig.server.csi.clone(), node: rig.server.csi.clone(), ..volume };
         volume.up();
         volume.assert_holds(1);
@@ -116,9 +116,9 @@ fn a_restart_on_a_full_pool_stops_no_volume_that_has_all_its_blocks() {
     let filler = File::create(rig.pool.join("filler")).unwrap();
     fallocate(&filler, FallocateFlags::empty(), 0, free_space(&rig.pool) - 16 * MIB).unwrap();
     rig.server.restart();
-    eventually("the thin one's stop", || (thin.ailment() == "StoppedForSpace").then_some(()));
+    eventually("the thin one's stop", || (thin.condition() == "StoppedForSpace").then_some(()));
     // This goes through the same judgement as the watch, and has ended when it returns.
     thick.attach().unwrap();
-    assert_ne!(thick.ailment(), "StoppedForSpace");
+    assert_ne!(thick.condition(), "StoppedForSpace");
     thick.write(2).unwrap();
 }

@@ -43,7 +43,7 @@ fn two_clients(version: &'static str) -> (Nfs, Split) {
     (nfs, split)
 }
 
-/// Gives whether the old holder's late writes were kept out.
+/// Returns whether the old holder's late writes were kept out.
 fn survives_a_cut(version: &'static str, locks: bool) -> bool {
     let (nfs, split) = two_clients(version);
     if locks {

@@ -42,7 +42,7 @@ fn a_damaged_record_is_mended_under_a_running_pod_by_any_of_its_names() {
         rig.server.restart();
         refused(volume.stage(), Code::DataLoss, "bowline repair");
         assert!(rig.server.command(&["repair", name]).unwrap().contains("from its spare copy"));
-        assert_eq!((rig.record(&volume), volume.ailment()), (original.clone(), String::new()));
+        assert_eq!((rig.record(&volume), volume.condition()), (original.clone(), String::new()));
     }
     volume.assert_holds(1);
     volume.remove();

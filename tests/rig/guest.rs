@@ -67,7 +67,7 @@ pub fn run(selection: &str) -> String {
     report
 }
 
-/// Gives all that the calling program prints there.
+/// Returns all that the calling program prints there.
 pub fn run_program(arguments: &str) -> String {
     let (sandbox, kernel) = (Sandbox::new(), Path::new(env!("CARGO_MANIFEST_DIR")).join("target/tools/kernel"));
     let version = names_in(&kernel.join("lib/modules")).pop().unwrap();

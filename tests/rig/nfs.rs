@@ -62,7 +62,7 @@ impl Nfs {
         );
     }
 
-    /// Gives the pid of a new machine's only process.
+    /// Returns the pid of a new machine's only process.
     pub fn add_machine(&mut self, name: &str) -> String {
         let script = format!("hostname {name}; exec sleep infinity");
         let machine =

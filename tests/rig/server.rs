@@ -96,7 +96,7 @@ impl Server {
         })
     }
 
-    /// Runs a command against this server. Gives what it printed, as an error if it failed.
+    /// Runs a command against this server. Returns what it printed, as an error if it failed.
     pub fn command(&self, words: &[&str]) -> Result<String, String> {
         let output = bowline().args(words).env("BOWLINE_ENDPOINT", &self.socket).output().unwrap();
         let text = |bytes: Vec<u8>| String::from_utf8(bytes).unwrap();

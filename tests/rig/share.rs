@@ -17,7 +17,7 @@ pub enum Share {
 impl Share {
     pub const ALL: [Self; 2] = [Self::Folder, Self::Gluster];
 
-    /// Gives a sandbox with a network of its own, in which a little over 2 GiB are shared.
+    /// Returns a sandbox with a network of its own, in which a little over 2 GiB are shared.
     pub fn make(self) -> (Sandbox, Option<Gluster>) {
         let sandbox = Sandbox::with_network();
         let disk = sandbox.disk("shared", "xfs", 2 * GIB + 256 * MIB);

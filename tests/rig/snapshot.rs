@@ -25,7 +25,7 @@ impl Claim {
 }
 
 impl Volume {
-    /// Gives the snapshot's id.
+    /// Returns the snapshot's id.
     pub fn snapshot(&self, name: &str) -> Outcome<String> {
         self.snapshot_with(name, &[])
     }

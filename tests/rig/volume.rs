@@ -323,7 +323,7 @@ impl Volume {
     }
 
     /// The reason that the volume is unwell, as its node gives it, or nothing.
-    pub fn ailment(&self) -> String {
+    pub fn condition(&self) -> String {
         let request = NodeGetVolumeHealthRequest { volume_id: self.id.clone(), ..Default::default() };
         let mut health = call!(self.node, node.node_get_volume_health(request)).unwrap().volume_health.unwrap();
         health.health_statuses.pop().map(|entry| entry.reason).unwrap_or_default()

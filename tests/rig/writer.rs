@@ -68,7 +68,7 @@ impl Writer {
         Duration::from_micros(self.state.longest_micros.swap(0, SeqCst))
     }
 
-    /// Gives how many blocks were acknowledged, and the error that ended the writing, if one did.
+    /// Returns how many blocks were acknowledged, and the error that ended the writing, if one did.
     pub fn stop(mut self) -> (u64, std::io::Result<()>) {
         self.state.stop.store(true, SeqCst);
         let outcome = self.thread.take().unwrap().join().unwrap();

@@ -80,7 +80,7 @@ impl Controller {
         self.registry.ask_all(|member| async move { member.client.strays(None).await }).await
     }
 
-    /// Gives what is, or would be, done.
+    /// Returns what is, or would be, done.
     pub(super) async fn release_stray(&self, device: &str, node: Option<&str>, is_confirmed: bool) -> Result<String> {
         let with_node = |(member, strays): (Arc<Member>, peer::Result<Vec<_>>)| {
             strays.into_iter().flatten().map(move |stray| (member.name(), stray))
@@ -100,7 +100,7 @@ impl Controller {
         Ok(format!("{device} on {node}, which maps {image}; the image stays"))
     }
 
-    /// Deletes a volume with no PV, or a snapshot that Kubernetes does not know. Gives what is, or would be, deleted.
+    /// Deletes a volume with no PV, or a snapshot that Kubernetes does not know. Returns what is, or would be, deleted.
     pub(super) async fn delete_orphan(&self, id: ImageId, is_confirmed: bool) -> Result<String> {
         let mut images = Vec::new();
         for scope in

@@ -30,12 +30,16 @@ impl Controller {
             let subject = format!("{}/{}", pool.node, pool.name);
             let is_news =
                 |found: &Finding| found.level != Level::Fault || ![&subject, &pool.node].contains(&&found.subject);
-            if let Some(ailment) = pool.ailment.clone().filter(|_| findings.iter().all(is_news)) {
-                findings.push(Finding::new(Level::Fault, subject, ailment.message));
+            if let Some(condition) = pool.condition.clone().filter(|_| findings.iter().all(is_news)) {
+                findings.push(Finding::new(Level::Fault, subject, condition.message));
             }
         }
         findings.extend(images.into_iter().filter_map(|image| {
-            Some(Finding::new(Level::Fault, image.full_claim().unwrap_or(image.id.to_string()), image.ailment?.message))
+            Some(Finding::new(
+                Level::Fault,
+                image.full_claim().unwrap_or(image.id.to_string()),
+                image.condition?.message,
+            ))
         }));
         if let Some(expiry) = tls.and_then(Tls::expiry).filter(|expiry| *expiry < SystemTime::now() + RENEW_WITHIN) {
             let when = humantime::format_rfc3339_seconds(expiry);

@@ -42,7 +42,7 @@ impl Controller {
         self.ship(&copy.record, node, view.as_ref(), steps).await.map(drop)
     }
 
-    /// Gives whether the image has left. A volume that is in use is only copied ahead.
+    /// Returns whether the image has left. A volume that is in use is only copied ahead.
     async fn ship(&self, record: &Record, node: &str, view: Option<&View>, steps: &Steps) -> Result<bool> {
         let (id, subject) = (record.id, describe(record));
         let observer: Observer = &|done, total| steps.progress(&subject, done, total);
@@ -131,7 +131,7 @@ impl Controller {
     pub(super) async fn holdings(&self, pool: PoolId) -> Result<usize> {
         let report = self.registry.describe(&self.registry.locate(pool).await?, None).await?;
         Ok(self.locator.contents(pool).await?.len()
-            + report.by_id(pool).map_or(0, |pool| pool.travellers.in_transit.len()))
+            + report.by_id(pool).map_or(0, |pool| pool.moved_images.in_transit.len()))
     }
 
     async fn choose_taker(

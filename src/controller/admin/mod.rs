@@ -23,7 +23,7 @@ use self::repair::RepairOrder;
 pub use self::repair::Repaired;
 use super::{Controller, Error, Located, Result};
 use crate::kubernetes::Reach;
-use crate::node::Manner;
+use crate::node::DetachMode;
 use crate::peer::{Tls, from_json, to_json};
 use crate::pool::Record;
 
@@ -55,7 +55,7 @@ fn report(value: &impl serde::Serialize) -> Reply<proto::Report> {
 struct Steps(mpsc::UnboundedSender<Result<proto::Step, Status>>);
 
 impl Steps {
-    /// Gives whether the operator is still there.
+    /// Returns whether the operator is still there.
     pub fn progress(&self, subject: &str, done: u64, total: u64) -> bool {
         self.0.send(Ok(proto::Step { subject: subject.into(), done, total, ..Default::default() })).is_ok()
     }
@@ -87,7 +87,7 @@ impl proto::admin_server::Admin for AdminService {
         let mut nodes = if spares_holders { image.departed } else { [image.departed, image.holders].concat() };
         nodes.retain(|holder| node.as_ref().is_none_or(|node| node.trim().eq_ignore_ascii_case(holder)));
         for node in nodes.iter().filter(|_| is_confirmed) {
-            self.controller.detach(image.id, Some(node), Manner::Forced).await?;
+            self.controller.detach(image.id, Some(node), DetachMode::Forced).await?;
         }
         Ok(Response::new(proto::ForceDetachReply { id: image.id.to_string(), nodes }))
     }

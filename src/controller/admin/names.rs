@@ -15,7 +15,7 @@ impl Controller {
             return self.locator.get(found.ok_or(Error::NoSuchVolume(given))?.id).await;
         }
         let key = Key::of(&given);
-        if let Some(id) = ImageId::parse(Kind::Volume, &given).or_else(|| self.registry.guest_with(key)) {
+        if let Some(id) = ImageId::parse(Kind::Volume, &given).or_else(|| self.registry.moved_volume_with(key)) {
             return self.locator.get(id).await;
         }
         let in_pool = |pool| self.locator.find(ImageId { kind: Kind::Volume, pool, key });

@@ -14,7 +14,7 @@ use crate::node::{Copy, Description, OtherCopy, Repair, Scope};
 use crate::peer;
 use crate::pool::{ImageId, Key, Kind, PoolId};
 
-/// Kubelet keeps trying to mount a damaged volume, and each try has its turn for a moment.
+/// Kubelet keeps trying to mount a damaged volume, and each try locks it for a moment.
 const REPAIR_ATTEMPTS: usize = 20;
 
 #[derive(Serialize, Deserialize)]

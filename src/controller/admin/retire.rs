@@ -7,7 +7,7 @@ use crate::kubernetes::notes::PoolNote;
 use crate::pool::PoolId;
 
 impl Controller {
-    /// Gives whether the pool could be reached, and so is known to be empty.
+    /// Returns whether the pool could be reached, and so is known to be empty.
     pub(super) async fn retire(&self, pool: PoolId, is_confirmed: bool) -> Result<bool> {
         let is_reachable = match self.holdings(pool).await {
             Ok(0) => true,

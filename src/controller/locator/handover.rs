@@ -8,12 +8,12 @@ use crate::controller::{Error, Result};
 use crate::failpoint;
 use crate::node::{Activation, Copy};
 use crate::peer::{self, DiscardMode};
-use crate::pool::{ImageId, Passage, PoolId};
+use crate::pool::{ImageId, MoveState, PoolId};
 
 impl Locator {
     /// Finishes the move whose source has `copy` left. Returns the node where the image then is.
     pub(in crate::controller) async fn finish_move(&self, source: &Member, copy: &Copy) -> Result<Arc<Member>> {
-        let Some(Passage::HandedOver { ticket, to }) = copy.record.passage else {
+        let Some(MoveState::HandedOver { ticket, to }) = copy.record.move_state else {
             return Err(peer::Error::Garbled("no handover").into());
         };
         self.complete(copy.record.id, (source, copy.pool), ticket, to).await

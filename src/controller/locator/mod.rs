@@ -114,7 +114,7 @@ impl Locator {
         Err(node::Error::NotFound(id).into())
     }
 
-    /// Gives `None` only if each of these pools lacks the image or is gone for good.
+    /// Returns `None` only if each of these pools lacks the image or is gone for good.
     async fn search_pools(&self, id: ImageId, pools: BTreeSet<PoolId>) -> Result<Option<Arc<Member>>> {
         let look = |pool| async move {
             let look = async {

@@ -8,7 +8,7 @@ use tonic::Code;
 use super::Locator;
 use crate::controller::registry::{Located, Member};
 use crate::controller::{Error, Result};
-use crate::node::{self, Ailment, Copy, Needs};
+use crate::node::{self, Condition, Copy, Needs};
 use crate::pool::{ImageId, Kind, PoolId};
 
 impl Locator {
@@ -26,10 +26,10 @@ impl Locator {
     }
 
     /// A volume whose pool cannot be reached is unwell, which is an answer and not an error.
-    pub async fn health(&self, id: ImageId) -> Result<Vec<Ailment>> {
+    pub async fn health(&self, id: ImageId) -> Result<Vec<Condition>> {
         let examine = |member| async move { Ok::<_, Error>(self.nearest(member, id).await?.client.health(id).await?) };
         match self.at_home(id, examine).await {
-            Err(error) if error.is(Code::Unavailable) => Ok(vec![Ailment::out_of_reach(error.to_string())]),
+            Err(error) if error.is(Code::Unavailable) => Ok(vec![Condition::out_of_reach(error.to_string())]),
             answer => answer,
         }
     }

@@ -10,7 +10,7 @@ use crate::controller::Result;
 use crate::controller::registry::Member;
 use crate::node::{Copy, Discarding};
 use crate::peer::DiscardMode;
-use crate::pool::{Arrival, ImageId, Passage};
+use crate::pool::{Arrival, ImageId, MoveState};
 
 /// How long a draft waits for the call that would go on with it.
 const KEPT_FOR: Duration = Duration::from_secs(3600);
@@ -22,14 +22,14 @@ const STOP_ATTEMPTS: usize = 100;
 impl Mover {
     pub async fn tidy_all(&self, member: &Arc<Member>) {
         let Some(report) = member.report() else { return };
-        for id in report.pools.iter().flat_map(|pool| &pool.travellers.in_transit) {
+        for id in report.pools.iter().flat_map(|pool| &pool.moved_images.in_transit) {
             if let Err(error) = self.tidy(member, *id).await {
                 tracing::debug!(%id, %error, "a move is not settled yet");
             }
         }
         // An image that was deleted while the pool that made it was away has left its mark there. A search that
         // finds the image nowhere removes the mark.
-        let departed = report.pools.iter().flat_map(|pool| &pool.travellers.departed);
+        let departed = report.pools.iter().flat_map(|pool| &pool.moved_images.departed);
         for id in departed.filter(|id| self.registry.pool_of(**id) == id.pool) {
             if self.locator.find(*id).await.is_err_and(|error| error.is(Code::Unavailable)) {
                 break;
@@ -42,9 +42,9 @@ impl Mover {
         let Some(copy) = member.client.find_copy(id).await?.0.filter(|copy| copy.progress.is_none()) else {
             return Ok(());
         };
-        let arrival = match copy.record.passage {
-            Some(Passage::HandedOver { .. }) => return self.locator.finish_move(member, &copy).await.map(drop),
-            Some(Passage::Arriving(arrival)) => arrival,
+        let arrival = match copy.record.move_state {
+            Some(MoveState::HandedOver { .. }) => return self.locator.finish_move(member, &copy).await.map(drop),
+            Some(MoveState::Arriving(arrival)) => arrival,
             _ => return Ok(()),
         };
         let original = async { Ok(self.registry.locate(arrival.from).await?.client.find_copy(id).await?.0) };

@@ -1,4 +1,4 @@
-//! Moves an image to another node's pool of the same name. `pool::Passage` has the rules that keep it to
+//! Moves an image to another node's pool of the same name. `pool::MoveState` has the rules that keep it to
 //! one copy. The controller only carries messages, so any step can be repeated by any controller.
 
 mod leftovers;
@@ -20,11 +20,11 @@ use crate::failpoint;
 use crate::metrics::METRICS;
 use crate::node::Copy;
 use crate::peer::{self, Delivery};
-use crate::pool::{ImageId, Passage, PoolId};
+use crate::pool::{ImageId, MoveState, PoolId};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
 
-/// Is told the bytes that have arrived and those that are to. Gives whether the move is still wanted.
+/// Is told the bytes that have arrived and those that are to. Returns whether the move is still wanted.
 pub type Observer<'a> = &'a (dyn Fn(u64, u64) -> bool + Sync);
 
 /// The two ends of a move.
@@ -61,7 +61,7 @@ impl Mover {
         self.stopping.run_until_cancelled(work).await.unwrap_or(Err(Error::Stopping))
     }
 
-    /// Gives `None` if the image is on that node already.
+    /// Returns `None` if the image is on that node already.
     async fn route(&self, id: ImageId, node: &str) -> Result<Option<(Route, Copy)>> {
         let (source, copy) = self.locator.present_copy(id).await?;
         if source.name() == node {
@@ -154,7 +154,7 @@ impl Mover {
 
         let ticket = permit.ticket();
         match there {
-            Some(copy) if matches!(copy.record.passage, Some(Passage::HandedOver { .. })) => {
+            Some(copy) if matches!(copy.record.move_state, Some(MoveState::HandedOver { .. })) => {
                 self.tidy(target, *id).await?
             }
             Some(copy) if copy.record.may_be_handed_to() && copy.record.ticket() == ticket => return Ok(ticket),

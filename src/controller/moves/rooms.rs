@@ -23,7 +23,7 @@ impl Cargo {
     /// Whether the node has the image, or has set room aside for it.
     fn is_on(&self, member: &Member) -> bool {
         let is_arriving = |report: Arc<NodeReport>| {
-            report.pool(&self.pool).is_some_and(|pool| pool.travellers.in_transit.contains(&self.id))
+            report.pool(&self.pool).is_some_and(|pool| pool.moved_images.in_transit.contains(&self.id))
         };
         member.name() == self.node || member.report().is_some_and(is_arriving)
     }

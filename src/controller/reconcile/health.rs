@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use crate::controller::{Locator, Result};
 use crate::kubernetes::Kubernetes;
 use crate::kubernetes::view::Volume;
-use crate::node::{Ailment, Scope};
+use crate::node::{Condition, Scope};
 use crate::pool::ImageId;
 
 /// The resizer runs in every controller's pod, so its election serves this too.
@@ -52,12 +52,12 @@ impl HealthReconciler {
             return Ok(());
         }
         let of_image: HashMap<_, _> =
-            survey.images.iter().filter_map(|image| Some((image.id, image.ailment.as_ref()?))).collect();
+            survey.images.iter().filter_map(|image| Some((image.id, image.condition.as_ref()?))).collect();
         let mut now_told = HashMap::new();
         for volume in self.kubernetes.volumes().await? {
             let last = self.told.remove(&volume.id);
             let told = match of_image.get(&volume.id).or_else(|| of_pool.get(&registry.pool_of(volume.id))) {
-                Some(ailment) => Some(self.report(&volume, ailment, last).await),
+                Some(condition) => Some(self.report(&volume, condition, last).await),
                 None if last.is_some() && self.report_recovery(&volume).await => None,
                 None => last,
             };
@@ -67,23 +67,23 @@ impl HealthReconciler {
         Ok(())
     }
 
-    async fn report(&self, volume: &Volume, ailment: &Ailment, last: Option<Told>) -> Told {
-        let last = last.filter(|(reason, at)| *reason == ailment.reason && at.elapsed() < REPEAT_AFTER);
+    async fn report(&self, volume: &Volume, condition: &Condition, last: Option<Told>) -> Told {
+        let last = last.filter(|(reason, at)| *reason == condition.reason && at.elapsed() < REPEAT_AFTER);
         if last.is_none() {
-            self.kubernetes.tell_claim(volume, true, &ailment.reason, &ailment.message).await;
+            self.kubernetes.tell_claim(volume, true, &condition.reason, &condition.message).await;
         }
         if self.evicts
-            && ailment.is_shutdown()
+            && condition.is_shutdown()
             && let Err(error) = self.evict_pods_of(volume).await
         {
             tracing::warn!(%error, id = %volume.id, "cannot evict the pod of a filesystem that has shut down");
         }
-        last.unwrap_or((ailment.reason.clone(), Instant::now()))
+        last.unwrap_or((condition.reason.clone(), Instant::now()))
     }
 
     /// A volume is also missing from the survey if its pool has been given up, so this asks about it.
     async fn report_recovery(&self, volume: &Volume) -> bool {
-        let is_healthy = self.locator.health(volume.id).await.is_ok_and(|ailments| ailments.is_empty());
+        let is_healthy = self.locator.health(volume.id).await.is_ok_and(|conditions| conditions.is_empty());
         if is_healthy {
             self.kubernetes.tell_claim(volume, false, "VolumeHealthy", "the volume is well again").await;
         }
@@ -94,7 +94,7 @@ impl HealthReconciler {
         let Some((claim, _)) = &volume.claim else { return Ok(()) };
         let pods = self.kubernetes.replaceable_pods(claim).await?;
         // Asked after the pods were listed, so that none of them can be the one with the fresh mount.
-        if self.locator.health(volume.id).await?.iter().any(Ailment::is_shutdown) {
+        if self.locator.health(volume.id).await?.iter().any(Condition::is_shutdown) {
             for pod in &pods {
                 self.kubernetes.evict(&claim.namespace, pod).await?;
                 let message = format!("evicted the pod {}, so that the filesystem is mounted afresh", pod.name);

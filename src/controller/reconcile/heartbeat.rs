@@ -75,5 +75,5 @@ async fn beat(mover: Arc<Mover>, member: Weak<Member>) {
 
 /// Whether the next report of the pool is likely to differ.
 fn is_unsettled(pool: &PoolReport) -> bool {
-    pool.is_shared && pool.problem.is_some() || pool.travellers.in_transit.len() > pool.travellers.ahead.len()
+    pool.is_shared && pool.problem.is_some() || pool.moved_images.in_transit.len() > pool.moved_images.ahead.len()
 }

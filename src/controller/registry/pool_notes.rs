@@ -68,15 +68,15 @@ impl Registry {
                 kubernetes.note_pool(id, &note).await?;
                 noted.insert((id, None));
             }
-            noted.retain(|(within, guest)| {
-                *within != id || guest.is_none_or(|guest| pool.travellers.guests.contains(&guest))
+            noted.retain(|(within, moved)| {
+                *within != id || moved.is_none_or(|moved| pool.moved_images.moved_in.contains(&moved))
             });
-            for guest in &pool.travellers.guests {
+            for moved in &pool.moved_images.moved_in {
                 // A note that is there may be newer than this report.
-                if !noted.contains(&(id, Some(*guest))) && kubernetes.location(*guest).await?.is_empty() {
-                    kubernetes.note_location(*guest, &[id]).await?;
+                if !noted.contains(&(id, Some(*moved))) && kubernetes.location(*moved).await?.is_empty() {
+                    kubernetes.note_location(*moved, &[id]).await?;
                 }
-                noted.insert((id, Some(*guest)));
+                noted.insert((id, Some(*moved)));
             }
         }
         Ok(())

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use super::{Member, Registry};
 use crate::node::PoolReport;
 use crate::peer::NodeReport;
-use crate::pool::{ImageId, Key, Kind, PoolId, Travellers};
+use crate::pool::{ImageId, Key, Kind, MovedImages, PoolId};
 
 #[derive(Default)]
 pub(super) struct Routes {
@@ -18,23 +18,23 @@ pub(super) struct Routes {
     rotation: AtomicUsize,
     retired: HashSet<PoolId>,
     /// The images that are not in the pools that their ids name, and where they were last known to be.
-    guests: HashMap<ImageId, PoolId>,
+    moved_in: HashMap<ImageId, PoolId>,
     /// The volumes that an operator has sent ahead, and the nodes that they are to go to.
     destinations: HashMap<ImageId, String>,
 }
 
 impl Routes {
-    fn learn_guests(&mut self, report: &NodeReport) {
-        for (id, Travellers { guests, in_transit, .. }) in
-            report.pools.iter().filter_map(|pool| Some((pool.id?, &pool.travellers)))
+    fn learn_moved_in(&mut self, report: &NodeReport) {
+        for (id, MovedImages { moved_in, in_transit, .. }) in
+            report.pools.iter().filter_map(|pool| Some((pool.id?, &pool.moved_images)))
         {
-            self.guests.retain(|guest, pool| *pool != id || in_transit.contains(guest));
-            self.guests.extend(guests.iter().map(|guest| (*guest, id)));
+            self.moved_in.retain(|moved, pool| *pool != id || in_transit.contains(moved));
+            self.moved_in.extend(moved_in.iter().map(|moved| (*moved, id)));
         }
     }
 
     fn learn_destinations(&mut self, report: &NodeReport) {
-        let ahead = report.pools.iter().flat_map(|pool| &pool.travellers.ahead);
+        let ahead = report.pools.iter().flat_map(|pool| &pool.moved_images.ahead);
         self.destinations.retain(|_, node| *node != report.node);
         self.destinations.extend(ahead.map(|id| (*id, report.node.clone())));
     }
@@ -108,17 +108,17 @@ impl Registry {
 
     /// Where an image is, for all that is known.
     pub fn pool_of(&self, id: ImageId) -> PoolId {
-        self.routes.read().guests.get(&id).copied().unwrap_or(id.pool)
+        self.routes.read().moved_in.get(&id).copied().unwrap_or(id.pool)
     }
 
     pub fn set_pool_of(&self, id: ImageId, pool: PoolId) {
         let mut routes = self.routes.write();
-        routes.guests.remove(&id);
-        routes.guests.extend((pool != id.pool).then_some((id, pool)));
+        routes.moved_in.remove(&id);
+        routes.moved_in.extend((pool != id.pool).then_some((id, pool)));
     }
 
-    pub fn guest_with(&self, key: Key) -> Option<ImageId> {
-        self.routes.read().guests.keys().find(|id| (id.kind, id.key) == (Kind::Volume, key)).copied()
+    pub fn moved_volume_with(&self, key: Key) -> Option<ImageId> {
+        self.routes.read().moved_in.keys().find(|id| (id.kind, id.key) == (Kind::Volume, key)).copied()
     }
 
     /// The node whose local pool has the image, whether or not it answers.
@@ -175,11 +175,11 @@ impl Registry {
             }
         }
         let report = Arc::new(report);
-        let travellers = |report: &NodeReport| {
-            report.pools.iter().map(|pool| (pool.id, pool.travellers.clone())).collect::<Vec<_>>()
+        let moved_images = |report: &NodeReport| {
+            report.pools.iter().map(|pool| (pool.id, pool.moved_images.clone())).collect::<Vec<_>>()
         };
-        if member.report().is_none_or(|before| travellers(&before) != travellers(&report)) {
-            routes.learn_guests(&report);
+        if member.report().is_none_or(|before| moved_images(&before) != moved_images(&report)) {
+            routes.learn_moved_in(&report);
             self.changed.notify_one();
         }
         routes.learn_destinations(&report);

@@ -7,7 +7,7 @@ use futures::{StreamExt, stream};
 
 use super::{Member, Registry};
 use crate::kubernetes::notes::PoolNote;
-use crate::node::{Ailment, Entry, PoolEntry, Scope, Survey};
+use crate::node::{Condition, Entry, PoolEntry, Scope, Survey};
 use crate::peer;
 
 const NODES_AT_ONCE: usize = 32;
@@ -65,7 +65,7 @@ impl Registry {
             let report = self.describe(member, None).await.ok();
             if let Some(problem) = report.and_then(|report| report.pool(&pool.name)?.problem.clone()) {
                 found.listed.retain(|id| Some(*id) != pool.id);
-                (pool.id, pool.space, pool.ailment) = (None, None, Some(Ailment::out_of_reach(problem)));
+                (pool.id, pool.space, pool.condition) = (None, None, Some(Condition::out_of_reach(problem)));
                 found.images.retain(|image| image.pool != pool.name);
             }
         }
@@ -84,8 +84,8 @@ impl Registry {
                 PoolNote::Retired => continue,
             };
             let problem = format!("no node plugin has it; if it is gone for good, run `bowline retire {id}`");
-            let ailment = Some(Ailment::out_of_reach(problem));
-            missing.push(PoolEntry { node, name, id: Some(id), shared, ailment, ..PoolEntry::default() });
+            let condition = Some(Condition::out_of_reach(problem));
+            missing.push(PoolEntry { node, name, id: Some(id), shared, condition, ..PoolEntry::default() });
         }
         missing
     }
@@ -93,8 +93,8 @@ impl Registry {
 
 /// The pools that a node had when it last answered.
 fn silent_pools(member: &Member, why: &str) -> Survey {
-    let ailment = Some(Ailment::out_of_reach(why.into()));
-    let unknown = PoolEntry { node: member.name(), ailment, ..PoolEntry::default() };
+    let condition = Some(Condition::out_of_reach(why.into()));
+    let unknown = PoolEntry { node: member.name(), condition, ..PoolEntry::default() };
     let entry = |pool: &crate::node::PoolReport| PoolEntry {
         name: pool.name.clone(),
         id: pool.id,

@@ -1,4 +1,4 @@
-//! Gives a pinned volume that has moved a PV for its new node. A PV's node cannot change, so the PV is
+//! Returns a pinned volume that has moved a PV for its new node. A PV's node cannot change, so the PV is
 //! deleted and made again under its name, and its claim binds to it again. A ConfigMap bridges the gap.
 
 use std::time::{Duration, SystemTime};
@@ -81,7 +81,7 @@ impl Kubernetes {
         self.notes().list(LABEL, Replacement::read).await
     }
 
-    /// Makes the PV name `node`. Gives false if it did, and no replacement had been begun.
+    /// Makes the PV name `node`. Returns false if it did, and no replacement had been begun.
     pub async fn repoint(&self, name: &str, node: &str) -> Result<bool> {
         // Untyped, so that the new PV keeps the fields of Kubernetes versions that are newer than this build.
         let kind = ApiResource::erase::<PersistentVolume>(&());

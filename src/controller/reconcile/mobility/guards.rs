@@ -72,7 +72,7 @@ impl Guards {
         let follows = |id: &_| view.volumes.get(id).is_some_and(|volume| volume.follows);
         for (id, pool) in report.pools.iter().filter(|pool| !pool.is_shared).filter_map(|pool| Some((pool.id?, pool))) {
             // In this order, a volume that is just arriving is seen one way or the other.
-            if pool.travellers.in_transit.iter().any(follows) {
+            if pool.moved_images.in_transit.iter().any(follows) {
                 return Ok(false);
             }
             if let Some(held) = self.locator.contents(id).await?.into_iter().find(follows) {
