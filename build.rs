@@ -2,8 +2,8 @@
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
-    // Code is most of the driver's resident memory, and the kernel maps it in 64 KiB at a time. Sorting keeps each
-    // library's together, so that what a role never runs stays out.
+    // Code is most of the driver's resident memory, and the kernel maps it in 64 KiB at a time.
+    // Sorting keeps each library's together, so that what a role never runs stays out.
     println!("cargo::rustc-link-arg-bins=-Wl,--sort-section=name");
     let descriptors = protox::compile(["csi.proto", "peer.proto", "admin.proto"], ["proto"])?;
 

@@ -9,13 +9,20 @@ pub struct UnknownChoice {
     known: String,
 }
 
-pub fn choose<T: Clone>(what: &'static str, given: &str, choices: &[(&str, T)]) -> Result<T, UnknownChoice> {
-    if let Some((_, value)) = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(given.trim())) {
+pub fn choose<T: Clone>(
+    what: &'static str,
+    given: &str,
+    choices: &[(&str, T)],
+) -> Result<T, UnknownChoice> {
+    if let Some((_, value)) =
+        choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(given.trim()))
+    {
         return Ok(value.clone());
     }
     let given: String = given.chars().take(64).collect();
     let names = || choices.iter().map(|(name, _)| *name);
-    let distance = |name: &&str| strsim::osa_distance(&name.to_lowercase(), &given.trim().to_lowercase());
+    let distance =
+        |name: &&str| strsim::osa_distance(&name.to_lowercase(), &given.trim().to_lowercase());
     let nearest = names().min_by_key(distance).unwrap_or_default().to_owned();
     Err(UnknownChoice { what, given, nearest, known: names().collect::<Vec<_>>().join(", ") })
 }

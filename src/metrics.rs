@@ -43,7 +43,9 @@ impl Metrics {
     }
 
     pub fn count_move(&self, has_moved: bool) {
-        self.moves.get_or_create(&[("outcome", if has_moved { "moved" } else { "failed" }.into())]).inc();
+        self.moves
+            .get_or_create(&[("outcome", if has_moved { "moved" } else { "failed" }.into())])
+            .inc();
     }
 
     pub fn count_fence(&self, action: &str) {
@@ -52,9 +54,21 @@ impl Metrics {
 
     pub fn register_in(&self, registry: &mut Registry) {
         registry.register("call_seconds", "How long calls took to answer", self.calls.clone());
-        registry.register("freeze_seconds", "How long volumes were frozen to be copied", self.freezes.clone());
+        registry.register(
+            "freeze_seconds",
+            "How long volumes were frozen to be copied",
+            self.freezes.clone(),
+        );
         registry.register("moves", "Attempts to move a volume or snapshot", self.moves.clone());
-        registry.register("received_bytes", "Image data received from other nodes", self.received_bytes.clone());
-        registry.register("fences", "Shared volumes taken from a node that had not let go", self.fences.clone());
+        registry.register(
+            "received_bytes",
+            "Image data received from other nodes",
+            self.received_bytes.clone(),
+        );
+        registry.register(
+            "fences",
+            "Shared volumes taken from a node that had not let go",
+            self.fences.clone(),
+        );
     }
 }

@@ -57,13 +57,17 @@ pub fn patiently<T, E>(mut attempt: impl FnMut() -> Result<Option<T>, E>) -> Res
 /// Does two things at once, so that their waits for the disk overlap.
 pub fn together<A: Send, B>(aside: impl FnOnce() -> A + Send, here: impl FnOnce() -> B) -> (A, B) {
     std::thread::scope(|scope| {
-        let (aside, here) = (scope.spawn(aside), here());
+        let aside = scope.spawn(aside);
+        let here = here();
         (aside.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), here)
     })
 }
 
 /// Runs `work` where paths mean what they do to another process, such as the host's first.
-pub fn in_mount_namespace_of<T: Send>(pid: u32, work: impl FnOnce() -> T + Send) -> Result<T, OsError> {
+pub fn in_mount_namespace_of<T: Send>(
+    pid: u32,
+    work: impl FnOnce() -> T + Send,
+) -> Result<T, OsError> {
     use nix::sched::{CloneFlags, setns, unshare};
     let path = format!("/proc/{pid}/ns/mnt");
     let enter = || {

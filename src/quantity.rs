@@ -26,13 +26,17 @@ impl FromStr for Bytes {
     fn from_str(raw: &str) -> Result<Self, QuantityError> {
         let malformed = || QuantityError::Malformed(raw.into());
         let text = raw.trim();
-        let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+        let (number, unit) = text
+            .split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
         let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
         if unit.trim() == "m" {
             return Err(QuantityError::Milli(raw.into()));
         }
         let scale = scale_of(unit.trim()).ok_or_else(malformed)?;
-        if whole.len() + fraction.len() == 0 || fraction.contains('.') || (scale == 1 && !fraction.is_empty()) {
+        if whole.len() + fraction.len() == 0
+            || fraction.contains('.')
+            || (scale == 1 && !fraction.is_empty())
+        {
             return Err(malformed());
         }
         let exact = || {
@@ -40,7 +44,9 @@ impl FromStr for Bytes {
             let divisor = 10u128.checked_pow(fraction.len().try_into().ok()?)?;
             i64::try_from(digits.checked_mul(scale)?.div_ceil(divisor)).ok()
         };
-        exact().map(|bytes| Self(bytes.unsigned_abs())).ok_or_else(|| QuantityError::TooLarge(raw.into()))
+        exact()
+            .map(|bytes| Self(bytes.unsigned_abs()))
+            .ok_or_else(|| QuantityError::TooLarge(raw.into()))
     }
 }
 
@@ -51,16 +57,19 @@ fn scale_of(unit: &str) -> Option<u128> {
         return Some(1);
     }
     let (letter, base) = unit.strip_suffix('i').map_or((unit, 1000u128), |letter| (letter, 1024));
-    let (power, _) = (1..).zip(["k", "m", "g", "t", "p", "e"]).find(|(_, known)| *known == letter)?;
+    let (power, _) =
+        (1..).zip(["k", "m", "g", "t", "p", "e"]).find(|(_, known)| *known == letter)?;
     Some(base.pow(power))
 }
 
-const UNITS: [(u32, &str); 6] = [(60, "EiB"), (50, "PiB"), (40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")];
+const UNITS: [(u32, &str); 6] =
+    [(60, "EiB"), (50, "PiB"), (40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")];
 
 impl Bytes {
     /// In its largest unit, to two places.
     pub fn rounded(self) -> String {
-        let (shift, unit) = UNITS.into_iter().find(|(shift, _)| self.0 >> shift > 0).unwrap_or((0, "B"));
+        let (shift, unit) =
+            UNITS.into_iter().find(|(shift, _)| self.0 >> shift > 0).unwrap_or((0, "B"));
         let places = if self.0.is_multiple_of(1 << shift) { 0 } else { 2 };
         format!("{:.places$} {unit}", self.0 as f64 / (1u64 << shift) as f64)
     }
@@ -69,7 +78,10 @@ impl Bytes {
 /// Volume sizes stay exact, so that two that differ never read the same.
 impl fmt::Display for Bytes {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match UNITS.into_iter().find(|(shift, _)| *shift >= 20 && self.0 > 0 && self.0.is_multiple_of(1 << shift)) {
+        match UNITS
+            .into_iter()
+            .find(|(shift, _)| *shift >= 20 && self.0 > 0 && self.0.is_multiple_of(1 << shift))
+        {
             Some((shift, unit)) => write!(out, "{} {unit}", self.0 >> shift),
             None => out.write_str(&self.rounded()),
         }

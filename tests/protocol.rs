@@ -29,18 +29,31 @@ fn facts(folder: &Path) -> BTreeSet<String> {
     facts
 }
 
-fn describe(scope: &str, messages: &[DescriptorProto], enums: &[EnumDescriptorProto], facts: &mut BTreeSet<String>) {
+fn describe(
+    scope: &str,
+    messages: &[DescriptorProto],
+    enums: &[EnumDescriptorProto],
+    facts: &mut BTreeSet<String>,
+) {
     for kind in enums {
         facts.extend(
-            kind.value.iter().map(|value| format!("{scope}{}.{} = {}", kind.name(), value.name(), value.number())),
+            kind.value.iter().map(|value| {
+                format!("{scope}{}.{} = {}", kind.name(), value.name(), value.number())
+            }),
         );
-        facts.extend(kind.reserved_range.iter().map(|range| format!("{scope}{} reserves {range:?}", kind.name())));
+        facts.extend(
+            kind.reserved_range
+                .iter()
+                .map(|range| format!("{scope}{} reserves {range:?}", kind.name())),
+        );
     }
     for message in messages {
         let scope = format!("{scope}{}.", message.name());
         facts.insert(format!("{scope} reserves {:?}", message.reserved_range));
         for field in &message.field {
-            let oneof = field.oneof_index.map(|index| message.oneof_decl[usize::try_from(index).unwrap()].name());
+            let oneof = field
+                .oneof_index
+                .map(|index| message.oneof_decl[usize::try_from(index).unwrap()].name());
             let kind = (field.label(), field.r#type(), field.type_name(), oneof);
             facts.insert(format!("{scope}{} = {} {kind:?}", field.name(), field.number()));
         }
@@ -52,8 +65,18 @@ fn describe(scope: &str, messages: &[DescriptorProto], enums: &[EnumDescriptorPr
 fn the_proto_file_matches_the_specification_that_csi_sanity_speaks() {
     let project = Path::new(env!("CARGO_MANIFEST_DIR"));
     let module = "github.com/container-storage-interface/spec";
-    let theirs = sh!("go", "-C", project.join("tests/tools/csi-sanity"), "list", "-m", "-f", "{{.Dir}}", module);
-    let (ours, theirs) = (facts(&project.join("proto")), facts(Path::new(&theirs)));
+    let theirs = sh!(
+        "go",
+        "-C",
+        project.join("tests/tools/csi-sanity"),
+        "list",
+        "-m",
+        "-f",
+        "{{.Dir}}",
+        module
+    );
+    let ours = facts(&project.join("proto"));
+    let theirs = facts(Path::new(&theirs));
     assert!(theirs.len() > 400);
     assert_eq!(ours.symmetric_difference(&theirs).collect::<Vec<_>>(), [""; 0]);
 }
@@ -62,7 +85,12 @@ fn the_proto_file_matches_the_specification_that_csi_sanity_speaks() {
 fn csi_sanity_passes_with_mount_and_block_volumes() {
     let rig = Rig::new();
     for access in ["mount", "block"] {
-        rig::sanity::pass(&rig.sandbox, &rig.server, &rig.server, &[&format!("--csi.testvolumeaccesstype={access}")]);
+        rig::sanity::pass(
+            &rig.sandbox,
+            &rig.server,
+            &rig.server,
+            &[&format!("--csi.testvolumeaccesstype={access}")],
+        );
         rig.assert_nothing_left();
     }
 }
@@ -76,7 +104,8 @@ fn csi_sanity_meets_the_attach_limit() {
 
 #[test]
 fn csi_sanity_passes_against_a_controller_and_a_node() {
-    // It creates volumes with no topology and expects them on its one node, so the other has no room.
+    // It creates volumes with no topology and expects them on its one node, so the other has no
+    // room.
     let split = rig::split::Split::on_disks([("xfs", 20 * rig::GIB), ("ext4", 64 * rig::MIB)], &[]);
     for access in ["mount", "block"] {
         rig::sanity::pass(

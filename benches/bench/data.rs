@@ -1,4 +1,5 @@
-//! fio and pgbench on a default volume, (a) directly in its pool, and (b) on the usual loop set-up there.
+//! fio and pgbench on a default volume, (a) directly in its pool, and (b) on the usual loop set-up
+//! there.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -9,8 +10,7 @@ use crate::{in_turns, sh, verdict};
 
 const SIZE: u64 = 4 * GIB;
 const DIRECT: &str = "--name=data --size=512M --direct=1 --ioengine=libaio";
-const APPEND: &str =
-    "--name=log --size=1G --fallocate=none --create_on_open=1 --unlink=1 --rw=write --bs=8k --fdatasync=1";
+const APPEND: &str = "--name=log --size=1G --fallocate=none --create_on_open=1 --unlink=1 --rw=write --bs=8k --fdatasync=1";
 
 /// What is done, how, and the share of (a) that is aimed for.
 const WORK: [(&str, &str, f64); 5] = [
@@ -24,8 +24,9 @@ const WORK: [(&str, &str, f64); 5] = [
 /// Returns the operations a second.
 pub fn fio(folder: &Path, options: &str) -> f64 {
     let mut fio = std::process::Command::new("fio");
-    let report =
-        crate::rig::run(fio.arg("--output-format=json").arg("--directory").arg(folder).args(options.split(' ')));
+    let report = crate::rig::run(
+        fio.arg("--output-format=json").arg("--directory").arg(folder).args(options.split(' ')),
+    );
     let job = &serde_json::from_str::<serde_json::Value>(&report).unwrap()["jobs"][0];
     ["read", "write"].iter().map(|direction| job[direction]["iops"].as_f64().unwrap()).sum()
 }
@@ -34,17 +35,28 @@ fn briefly(options: &str) -> impl Fn(&Path) -> f64 {
     move |folder| fio(folder, &format!("{options} --time_based --runtime=1500ms"))
 }
 
-/// With one disk, an xfs pool has to be a loop device itself. That one does direct I/O, to space that is written.
+/// With one disk, an xfs pool has to be a loop device itself. That one does direct I/O, to space
+/// that is written.
 fn xfs_pool(sandbox: &Sandbox) -> PathBuf {
-    let (disk, point) = (sandbox.path("pool.disk"), sandbox.path("pool"));
-    sh!("dd", "if=/dev/zero", format!("of={}", disk.display()), "bs=16M", "count=768", "oflag=direct", "status=none");
+    let disk = sandbox.path("pool.disk");
+    let point = sandbox.path("pool");
+    sh!(
+        "dd",
+        "if=/dev/zero",
+        format!("of={}", disk.display()),
+        "bs=16M",
+        "count=768",
+        "oflag=direct",
+        "status=none"
+    );
     sh!("mkfs.xfs", "-qK", disk);
     sh!("mount", "--mkdir", sh!("losetup", "--find", "--show", "--direct-io=on", disk), point);
     point
 }
 
 fn usual_loop(rig: &Rig) -> PathBuf {
-    let (image, point) = (rig.pool.join("usual.disk"), rig.sandbox.path("usual"));
+    let image = rig.pool.join("usual.disk");
+    let point = rig.sandbox.path("usual");
     File::create(&image).unwrap().set_len(SIZE).unwrap();
     let device = sh!("losetup", "--find", "--show", "--direct-io=on", image);
     sh!("mkfs.ext4", "-q", device);
@@ -56,13 +68,20 @@ pub fn run() {
     for pool in ["ext4", "xfs"] {
         let sandbox = Sandbox::with_network();
         sh!("chmod", "a+rx", sandbox.root());
-        let rig = Rig::serving(if pool == "xfs" { xfs_pool(&sandbox) } else { sandbox.path("pool") }, sandbox, &[]);
+        let rig = Rig::serving(
+            if pool == "xfs" { xfs_pool(&sandbox) } else { sandbox.path("pool") },
+            sandbox,
+            &[],
+        );
         let volume = rig.claim("bench").size(SIZE).up();
         let folders = [volume.target.clone(), rig.pool.join("direct"), usual_loop(&rig)];
         fs::create_dir(&folders[1]).unwrap();
         sh!("chmod", "a+rx", rig.pool);
         let compare = |rounds, work: &dyn Fn(&Path) -> f64| {
-            in_turns(rounds, [&mut || work(&folders[0]), &mut || work(&folders[1]), &mut || work(&folders[2])])
+            in_turns(
+                rounds,
+                [&mut || work(&folders[0]), &mut || work(&folders[1]), &mut || work(&folders[2])],
+            )
         };
         let line = |what: &str, [ours, direct, usual]: [f64; 3]| {
             format!(
@@ -75,7 +94,11 @@ pub fn run() {
 
         println!("{pool} pool");
         let found @ [ours, _, usual] = compare(5, &briefly(APPEND));
-        println!("{}; 2x (b): {}", line("8 KiB append with fdatasync", found), verdict(ours >= 2.0 * usual));
+        println!(
+            "{}; 2x (b): {}",
+            line("8 KiB append with fdatasync", found),
+            verdict(ours >= 2.0 * usual)
+        );
         folders.iter().for_each(|folder| _ = fio(folder, &format!("{DIRECT} --rw=write --bs=1M")));
         for (what, how, aim) in WORK {
             let found @ [ours, direct, _] = compare(5, &briefly(&format!("{DIRECT} {how}")));

@@ -1,4 +1,5 @@
-//! An encrypted volume beside plain cryptsetup on the same image. It runs in the guest, which has device-mapper.
+//! An encrypted volume beside plain cryptsetup on the same image. It runs in the guest, which has
+//! device-mapper.
 
 use std::path::Path;
 
@@ -11,17 +12,28 @@ pub fn run() {
     if !guest::is_inside() {
         let report = guest::run_program("encrypted");
         assert!(report.contains("cryptsetup"), "{report}");
-        return report.lines().filter(|line| line.contains("cryptsetup")).for_each(|line| println!("{line}"));
+        return report
+            .lines()
+            .filter(|line| line.contains("cryptsetup"))
+            .for_each(|line| println!("{line}"));
     }
     let rig = Rig::new();
-    let (volume, key) = (rig.claim("bench").kind("raw").size(64 * MIB).encrypted().up(), rig.sandbox.path("key"));
+    let volume = rig.claim("bench").kind("raw").size(64 * MIB).encrypted().up();
+    let key = rig.sandbox.path("key");
     std::fs::write(&key, PASSPHRASE).unwrap();
     volume.down();
-    let cryptsetup = |words: &[&str]| crate::rig::run(cmd!("cryptsetup").args(words).env("DM_DISABLE_UDEV", "1"));
+    let cryptsetup = |words: &[&str]| {
+        crate::rig::run(cmd!("cryptsetup").args(words).env("DM_DISABLE_UDEV", "1"))
+    };
     for direction in ["write", "read"] {
-        let options = format!("--name=data --direct=1 --ioengine=libaio --iodepth=4 --bs=1M --rw={direction}");
+        let options = format!(
+            "--name=data --direct=1 --ioengine=libaio --iodepth=4 --bs=1M --rw={direction}"
+        );
         let rate = |device: &Path| {
-            fio(device.parent().unwrap(), &format!("{options} --filename={}", device.file_name().unwrap().display()))
+            fio(
+                device.parent().unwrap(),
+                &format!("{options} --filename={}", device.file_name().unwrap().display()),
+            )
         };
         let mut bowline = || {
             volume.up();

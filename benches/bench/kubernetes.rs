@@ -22,8 +22,9 @@ pub fn run() {
     let cluster = Kubernetes::start("10s");
     for attach in [true, false] {
         cluster.install(&[&format!("attach.enabled={attach}")]);
-        let singles: Vec<_> =
-            (0..SINGLES).map(|round| start_pods(&cluster, &format!("single-{attach}-{round}"), 1)).collect();
+        let singles: Vec<_> = (0..SINGLES)
+            .map(|round| start_pods(&cluster, &format!("single-{attach}-{round}"), 1))
+            .collect();
         let burst = start_pods(&cluster, &format!("burst-{attach}"), BURST);
         let typical = |of: &dyn Fn(&Times) -> f64| median(singles.iter().map(of).collect());
 
@@ -33,11 +34,21 @@ pub fn run() {
             typical(&|one| one["bound"]),
             typical(&|one| one["running"])
         );
-        println!("  {BURST} at once: all bound in {:.2} s, all running in {:.1} s", burst["bound"], burst["running"]);
+        println!(
+            "  {BURST} at once: all bound in {:.2} s, all running in {:.1} s",
+            burst["bound"], burst["running"]
+        );
         if attach {
-            let (delay, all) = (typical(&|one| one["attached"] - one["scheduled"]), burst["attached"]);
-            println!("  one pod, scheduled to attached: {delay:.3} s; under 0.2 s: {}", verdict(delay < 0.2));
-            println!("  {BURST} at once, all bound and attached: {all:.2} s; within 5 s: {}", verdict(all <= 5.0));
+            let delay = typical(&|one| one["attached"] - one["scheduled"]);
+            let all = burst["attached"];
+            println!(
+                "  one pod, scheduled to attached: {delay:.3} s; under 0.2 s: {}",
+                verdict(delay < 0.2)
+            );
+            println!(
+                "  {BURST} at once, all bound and attached: {all:.2} s; within 5 s: {}",
+                verdict(all <= 5.0)
+            );
         }
         cluster.uninstall();
     }
@@ -48,11 +59,16 @@ type Times = HashMap<&'static str, f64>;
 
 fn start_pods(cluster: &Kubernetes, prefix: &str, count: usize) -> Times {
     let times = cluster.runtime.block_on(async {
-        let watches =
-            [watch::<Pod>(cluster), watch::<PersistentVolumeClaim>(cluster), watch::<VolumeAttachment>(cluster)];
+        let watches = [
+            watch::<Pod>(cluster),
+            watch::<PersistentVolumeClaim>(cluster),
+            watch::<VolumeAttachment>(cluster),
+        ];
         let started = Instant::now();
         let names = (0..count).map(|index| format!("{prefix}-{index}"));
-        let objects = names.flat_map(|name| [(CLAIMS, claim(&name, "bowline", "64Mi")), (PODS, pod(&name, &name, ""))]);
+        let objects = names.flat_map(|name| {
+            [(CLAIMS, claim(&name, "bowline", "64Mi")), (PODS, pod(&name, &name, ""))]
+        });
         let create = stream::iter(objects).for_each_concurrent(10, |(path, object)| async move {
             let request = http::Request::post(path)
                 .header("content-type", "application/json")
@@ -61,15 +77,23 @@ fn start_pods(cluster: &Kubernetes, prefix: &str, count: usize) -> Times {
             cluster.client.request::<Value>(request).await.unwrap();
         });
         let observe = async {
-            let (mut changes, mut reached) = (stream::select_all(watches), HashMap::<_, HashMap<String, f64>>::new());
+            let (mut changes, mut reached) =
+                (stream::select_all(watches), HashMap::<_, HashMap<String, f64>>::new());
             while reached.get("running").is_none_or(|pods| pods.len() < count) {
                 let object = changes.next().await.unwrap();
                 for milestone in milestones(&object) {
                     let name = object["metadata"]["name"].to_string();
-                    reached.entry(milestone).or_default().entry(name).or_insert(started.elapsed().as_secs_f64());
+                    reached
+                        .entry(milestone)
+                        .or_default()
+                        .entry(name)
+                        .or_insert(started.elapsed().as_secs_f64());
                 }
             }
-            reached.into_iter().map(|(milestone, times)| (milestone, times.into_values().fold(0.0, f64::max))).collect()
+            reached
+                .into_iter()
+                .map(|(milestone, times)| (milestone, times.into_values().fold(0.0, f64::max)))
+                .collect()
         };
         tokio::join!(create, observe).1
     });
@@ -98,7 +122,11 @@ where
         + Send
         + 'static,
 {
-    let events = watcher(Api::<K>::all(cluster.client.clone()), watcher::Config::default().any_semantic());
-    let objects = events.applied_objects().filter_map(async |object| object.ok().map(|object| json!(object)));
-    objects.filter(|object| std::future::ready(object["metadata"]["namespace"] != "bowline")).boxed_local()
+    let events =
+        watcher(Api::<K>::all(cluster.client.clone()), watcher::Config::default().any_semantic());
+    let objects =
+        events.applied_objects().filter_map(async |object| object.ok().map(|object| json!(object)));
+    objects
+        .filter(|object| std::future::ready(object["metadata"]["namespace"] != "bowline"))
+        .boxed_local()
 }

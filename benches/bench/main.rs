@@ -40,7 +40,9 @@ const PARTS: &[Part] = &[
 
 fn main() {
     let only: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
-    for (name, run) in PARTS.iter().filter(|(name, _)| only.is_empty() || only.iter().any(|word| word == name)) {
+    for (name, run) in
+        PARTS.iter().filter(|(name, _)| only.is_empty() || only.iter().any(|word| word == name))
+    {
         println!("\n== {name}");
         // Each part's sandbox takes over its thread's mount namespace.
         std::thread::spawn(*run).join().unwrap();

@@ -11,21 +11,27 @@ const DATA: u64 = 2 * GIB;
 
 /// Rewrites a hundredth of the data, in pieces of this size at random places.
 fn change(volume: &Volume, piece: u64, random: &mut fastrand::Rng) {
-    let (device, data) = (File::options().write(true).open(&volume.target).unwrap(), noise(random.u64(..), piece));
-    (0..DATA / 100 / piece).for_each(|_| device.write_all_at(&data, random.u64(0..DATA / piece) * piece).unwrap());
+    let device = File::options().write(true).open(&volume.target).unwrap();
+    let data = noise(random.u64(..), piece);
+    (0..DATA / 100 / piece)
+        .for_each(|_| device.write_all_at(&data, random.u64(0..DATA / piece) * piece).unwrap());
     device.sync_data().unwrap();
 }
 
 pub fn run() {
     let split = Split::on_disks([("xfs", 16 * GIB); 2], &[]);
     let first = split.claim("volume").kind("raw").size(3 * GIB).follows().on("node-a").up();
-    let (device, data) = (File::options().write(true).open(&first.target).unwrap(), noise(1, 64 * MIB));
+    let device = File::options().write(true).open(&first.target).unwrap();
+    let data = noise(1, 64 * MIB);
     (0..DATA).step_by(data.len()).for_each(|at| device.write_all_at(&data, at).unwrap());
     device.sync_data().unwrap();
     drop(device);
     let snapshot = first.snapshot("snap").unwrap();
 
-    let state = std::cell::RefCell::new(([first.clone(), split.on(1, &first)], fastrand::Rng::with_seed(1)));
+    let state = std::cell::RefCell::new((
+        [first.clone(), split.on(1, &first)],
+        fastrand::Rng::with_seed(1),
+    ));
     let follow = |piece: Option<u64>| {
         let (ends, random) = &mut *state.borrow_mut();
         if let Some(piece) = piece {
@@ -39,13 +45,18 @@ pub fn run() {
         time
     };
     let mut transfer = || {
-        let (claim, mut made) = (split.claim("copy").kind("raw").size(3 * GIB).on("node-b").from(&snapshot), None);
+        let claim = split.claim("copy").kind("raw").size(3 * GIB).on("node-b").from(&snapshot);
+        let mut made = None;
         let time = timed(|| made = Some(claim.create()));
         made.unwrap().delete().unwrap();
         time
     };
-    let [bare, full, large, small] =
-        in_turns(5, [&mut transfer, &mut || follow(None), &mut || follow(Some(MIB)), &mut || follow(Some(8192))]);
+    let [bare, full, large, small] = in_turns(
+        5,
+        [&mut transfer, &mut || follow(None), &mut || follow(Some(MIB)), &mut || {
+            follow(Some(8192))
+        }],
+    );
     println!(
         "from detach to attached: {full:.0} ms; the bare transfer: {bare:.0} ms; within 3 s: {}",
         verdict(full - bare <= 3000.0)

@@ -29,7 +29,8 @@ pub fn run() {
         // Some of the work goes on after the answer, so lives are taken for a second at least.
         let beside = |what: &str, work: &(dyn Fn() + Sync)| {
             let (time, lives) = std::thread::scope(|scope| {
-                let (call, started) = (scope.spawn(|| timed(work)), std::time::Instant::now());
+                let call = scope.spawn(|| timed(work));
+                let started = std::time::Instant::now();
                 let goes_on = || !call.is_finished() || started.elapsed().as_secs() < 1;
                 let lives: Vec<_> = std::iter::from_fn(|| goes_on().then(life)).collect();
                 (call.join().unwrap(), lives)
@@ -40,16 +41,22 @@ pub fn run() {
                 median(lives) / alone
             );
         };
-        let (volume, slow) = (fragmented(&rig), rig.claim("slow").kind("btrfs").create());
+        let volume = fragmented(&rig);
+        let slow = rig.claim("slow").kind("btrfs").create();
         let snapshot = || volume.snapshot("snap").unwrap();
         beside("a slow mkfs", &|| drop(slow.up()));
         beside("100,000 extents: a snapshot", &|| drop(snapshot()));
-        let (image, copy) = (rig.image(&volume), rig.pool.join("copy"));
-        beside("100,000 extents: cp and sync", &|| drop([sh!("cp", image, copy), sh!("sync", copy)]));
+        let image = rig.image(&volume);
+        let copy = rig.pool.join("copy");
+        beside("100,000 extents: cp and sync", &|| {
+            drop([sh!("cp", image, copy), sh!("sync", copy)])
+        });
         beside("100,000 extents: listing them", &|| {
             assert_eq!(rig.ranges(None, &snapshot(), 0, 0).unwrap().len() as u64, EXTENTS)
         });
-        beside("100,000 extents: attach and detach", &|| volume.attach().and_then(|_| volume.detach()).unwrap());
+        beside("100,000 extents: attach and detach", &|| {
+            volume.attach().and_then(|_| volume.detach()).unwrap()
+        });
         rig.delete_snapshot(&snapshot()).unwrap();
         beside("100,000 extents: deleting", &|| volume.delete().unwrap());
     }

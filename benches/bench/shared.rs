@@ -1,4 +1,5 @@
-//! A shared pool on GlusterFS: the move between nodes, and small work on a volume beside the same on the share.
+//! A shared pool on GlusterFS: the move between nodes, and small work on a volume beside the same
+//! on the share.
 
 use std::fs;
 use std::path::Path;
@@ -14,8 +15,9 @@ pub fn run() {
         node.restart();
     }
     let [mut small, mut large] = [GIB, 1024 * GIB].map(|size| {
-        let volume =
-            crate::rig::eventually("the nodes", || split.claim(&size.to_string()).thin().size(size).try_create().ok());
+        let volume = crate::rig::eventually("the nodes", || {
+            split.claim(&size.to_string()).thin().size(size).try_create().ok()
+        });
         let mut ends = [split.on(0, &volume), split.on(1, &volume)];
         ends[0].attach().unwrap();
         move || {
@@ -30,7 +32,8 @@ pub fn run() {
         verdict(small.max(large) < 100.0)
     );
 
-    let (volume, share) = (split.claim("work").thin().size(GIB).up(), split.sandbox.path("node-a"));
+    let volume = split.claim("work").thin().size(GIB).up();
+    let share = split.sandbox.path("node-a");
     type Work = (&'static str, fn(&Path));
     let works: [Work; 3] = [
         ("500 SQLite inserts, each its own transaction", |folder| insert(folder, "DELETE")),
@@ -42,7 +45,8 @@ pub fn run() {
             let folder = tempfile::tempdir_in(place).unwrap();
             timed(|| work(folder.path()))
         };
-        let [ours, direct] = in_turns(5, [&mut || time_in(&volume.target), &mut || time_in(&share)]);
+        let [ours, direct] =
+            in_turns(5, [&mut || time_in(&volume.target), &mut || time_in(&share)]);
         println!(
             "{name}: {ours:.0} ms on a volume, {direct:.0} ms on the share; {:.2}x; 2x: {}",
             direct / ours,
@@ -53,7 +57,11 @@ pub fn run() {
 
 fn insert(folder: &Path, journal: &str) {
     let inserts = "INSERT INTO t VALUES (randomblob(100));".repeat(500);
-    sh!("sqlite3", folder.join("db"), format!("PRAGMA journal_mode={journal}; CREATE TABLE t (x); {inserts}"));
+    sh!(
+        "sqlite3",
+        folder.join("db"),
+        format!("PRAGMA journal_mode={journal}; CREATE TABLE t (x); {inserts}")
+    );
 }
 
 fn small_files(folder: &Path) {

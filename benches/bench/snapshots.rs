@@ -11,7 +11,9 @@ use crate::{cmd, in_turns, sh, timed, verdict};
 
 fn filled(volume: Volume) -> Volume {
     let data = noise(1, 64 * MIB);
-    (0..32).for_each(|index| write_synced(&volume.target.join(format!("file-{index}")), &data).unwrap());
+    (0..32).for_each(|index| {
+        write_synced(&volume.target.join(format!("file-{index}")), &data).unwrap()
+    });
     volume
 }
 
@@ -38,29 +40,40 @@ pub fn reflink() {
         rig.delete_snapshot(&volume.snapshot("snap").unwrap()).unwrap();
         pause
     };
-    let mut kernel = || pause_during(&|| drop(sh!("xfs_io", "-x", "-c", "freeze", "-c", "thaw", volume.target)));
+    let mut kernel =
+        || pause_during(&|| drop(sh!("xfs_io", "-x", "-c", "freeze", "-c", "thaw", volume.target)));
     let [pause, floor] = in_turns(21, [&mut bowline, &mut kernel]);
     writer.stop().1.unwrap();
     println!("xfs pool: an idle volume takes {idle:.1} ms; under 50 ms: {}", verdict(idle < 50.0));
-    println!("  a writer's longest synced write meanwhile: {pause:.1} ms; under 20 ms: {}", verdict(pause < 20.0));
+    println!(
+        "  a writer's longest synced write meanwhile: {pause:.1} ms; under 20 ms: {}",
+        verdict(pause < 20.0)
+    );
     println!("  the same across a bare freeze and thaw, with nothing in between: {floor:.1} ms");
 }
 
 /// Neither the source nor an earlier copy is in the cache when a contender starts.
 fn timed_cold(source: &Path, work: impl FnOnce()) -> f64 {
     sh!("sync", "--file-system", source);
-    rustix::fs::fadvise(fs::File::open(source).unwrap(), 0, None, rustix::fs::Advice::DontNeed).unwrap();
+    rustix::fs::fadvise(fs::File::open(source).unwrap(), 0, None, rustix::fs::Advice::DontNeed)
+        .unwrap();
     timed(work)
 }
 
 pub fn copy() {
     let rig = Rig::new();
-    assert!(rig.server.log().contains("reflink=false"), "this needs /var/tmp on a filesystem without reflink");
+    assert!(
+        rig.server.log().contains("reflink=false"),
+        "this needs /var/tmp on a filesystem without reflink"
+    );
     let volume = filled(rig.claim("source").size(10 * GIB).up());
-    let (image, copy) = (rig.image(&volume), rig.sandbox.path("copy"));
+    let image = rig.image(&volume);
+    let copy = rig.sandbox.path("copy");
     let mut bowline = || {
         let mut id = String::new();
-        let time = timed_cold(&image, || id = volume.snapshot_with("snap", &[("maxFreeze", "10m")]).unwrap());
+        let time = timed_cold(&image, || {
+            id = volume.snapshot_with("snap", &[("maxFreeze", "10m")]).unwrap()
+        });
         rig.delete_snapshot(&id).unwrap();
         time
     };
@@ -78,32 +91,58 @@ pub fn transfer() {
     let split = Split::start(Sandbox::with_network(), &[]);
     let volume = filled(split.claim("source").size(10 * GIB).thin().on("node-a").up());
     let snapshot = volume.snapshot_with("snap", &[("maxFreeze", "10m")]).unwrap();
-    let (image, copy) = (split.sandbox.path(&format!("node-a/images/{snapshot}.img")), split.sandbox.path("copy"));
+    let image = split.sandbox.path(&format!("node-a/images/{snapshot}.img"));
+    let copy = split.sandbox.path("copy");
 
     let key = split.sandbox.path("key");
     sh!("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key);
     sh!("mount", "-t", "tmpfs", "none", "/run");
     fs::create_dir("/run/sshd").unwrap();
     let authorized = format!("-oAuthorizedKeysFile={}.pub", key.display());
-    let options =
-        ["-D", "-f/dev/null", "-oListenAddress=127.0.0.1", "-oStrictModes=no", "-oUsePAM=yes", &authorized, "-h"];
-    let mut sshd = cmd!("setpriv", "--pdeathsig=KILL", "/usr/sbin/sshd").args(options).arg(&key).spawn().unwrap();
+    let options = [
+        "-D",
+        "-f/dev/null",
+        "-oListenAddress=127.0.0.1",
+        "-oStrictModes=no",
+        "-oUsePAM=yes",
+        &authorized,
+        "-h",
+    ];
+    let mut sshd = cmd!("setpriv", "--pdeathsig=KILL", "/usr/sbin/sshd")
+        .args(options)
+        .arg(&key)
+        .spawn()
+        .unwrap();
     let ssh = format!(
         "ssh -q -F/dev/null -oBatchMode=yes -oStrictHostKeyChecking=no -oUserKnownHostsFile=/dev/null -i {}",
         key.display()
     );
-    let answers = || cmd!("sh", "-c", format!("{ssh} 127.0.0.1 true")).stdin(Stdio::null()).status().unwrap().success();
+    let answers = || {
+        cmd!("sh", "-c", format!("{ssh} 127.0.0.1 true"))
+            .stdin(Stdio::null())
+            .status()
+            .unwrap()
+            .success()
+    };
     eventually("sshd", || answers().then_some(()));
 
     let mut bowline = || {
-        let (claim, mut made) = (split.claim("copy").size(10 * GIB).thin().on("node-b").from(&snapshot), None);
+        let claim = split.claim("copy").size(10 * GIB).thin().on("node-b").from(&snapshot);
+        let mut made = None;
         let time = timed_cold(&image, || made = Some(claim.create()));
         made.unwrap().delete().unwrap();
         time
     };
     let mut rsync = || {
         let time = timed_cold(&image, || {
-            drop(sh!("rsync", "--sparse", "-e", ssh, image, format!("127.0.0.1:{}", copy.display())))
+            drop(sh!(
+                "rsync",
+                "--sparse",
+                "-e",
+                ssh,
+                image,
+                format!("127.0.0.1:{}", copy.display())
+            ))
         });
         fs::remove_file(&copy).unwrap();
         time
@@ -111,7 +150,9 @@ pub fn transfer() {
     let [ours, rsync] = in_turns(3, [&mut bowline, &mut rsync]);
     sshd.kill().and_then(|()| sshd.wait()).unwrap();
     let [sender, receiver] = split.nodes.each_ref().map(|node| node.status("VmHWM") / 1024);
-    println!("between nodes: Bowline {ours:.0} ms, synced; rsync --sparse over ssh {rsync:.0} ms, not synced");
+    println!(
+        "between nodes: Bowline {ours:.0} ms, synced; rsync --sparse over ssh {rsync:.0} ms, not synced"
+    );
     println!("  {:.2}x as fast; at least 2x: {}", rsync / ours, verdict(rsync / ours >= 2.0));
     println!(
         "  peak resident: sender {sender} MiB, receiver {receiver} MiB; under 32 MiB: {}",

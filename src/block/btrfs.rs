@@ -14,7 +14,8 @@ use crate::os::Context;
 /// About what one extent of a file takes: its item, twice over, in leaves that are partly full.
 pub const METADATA_FOR_EXTENT: u64 = 256;
 
-/// Whether the filesystem was not unmounted cleanly, and has synced writes in a log that mounting replays.
+/// Whether the filesystem was not unmounted cleanly, and has synced writes in a log that mounting
+/// replays.
 pub fn has_log(image: &File) -> Result<bool> {
     const SUPERBLOCK: u64 = 64 * 1024;
     let mut superblock = Buffer::default();
@@ -32,7 +33,8 @@ pub fn renew_id(image: &File) -> Result<()> {
     BTRFSTUNE.run(&["-f", "-m", &path_of(image)])
 }
 
-/// The same for a copy that may have crashed. If it did, this fails while its source is mounted here.
+/// The same for a copy that may have crashed. If it did, this fails while its source is mounted
+/// here.
 pub fn replay_and_renew_id(disk: &Disk) -> Result<()> {
     if has_log(disk.file())? {
         Mount::new(Filesystem::Btrfs, disk, &MountOptions::default())?;
@@ -59,7 +61,8 @@ pub fn set_written_in_place(file: &File, is_wanted: bool) -> Result<()> {
         if flags.contains(IFlags::NOCOW) == is_wanted {
             return Ok(());
         }
-        // The kernel refuses the flag while any compression setting is there, even one that the same call clears.
+        // The kernel refuses the flag while any compression setting is there, even one that the
+        // same call clears.
         if flags.intersects(compression) {
             flags.remove(compression);
             ioctl_setflags(file, flags)?;
@@ -70,8 +73,8 @@ pub fn set_written_in_place(file: &File, is_wanted: bool) -> Result<()> {
     Ok(set().doing("turn copy-on-write off")?)
 }
 
-/// Brings the free space of the btrfs that holds `file` up to date. That counts allocations and deletions only
-/// when they are committed, which can be 30 s away.
+/// Brings the free space of the btrfs that holds `file` up to date. That counts allocations and
+/// deletions only when they are committed, which can be 30 s away.
 pub fn update_free_space(file: &File) -> Result<()> {
     Ok(super::sys::btrfs_commit(file).doing("commit the btrfs")?)
 }

@@ -1,7 +1,8 @@
 //! Frees the space that partly overwritten btrfs extents hold on to.
 //!
-//! btrfs frees an extent only when no part of it is in use. Blocks that an image replaced while a snapshot shared
-//! them therefore stay allocated after the snapshot has gone. Moving the rest of the extent elsewhere frees them.
+//! btrfs frees an extent only when no part of it is in use. Blocks that an image replaced while a
+//! snapshot shared them therefore stay allocated after the snapshot has gone. Moving the rest of
+//! the extent elsewhere frees them.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -14,7 +15,8 @@ use rustix::fs::{Advice, FallocateFlags};
 use super::copy::{Buffer, chunks};
 use super::sys;
 
-/// An extent is left as it is if less than this fraction of it is wasted, since moving it costs far more.
+/// An extent is left as it is if less than this fraction of it is wasted, since moving it costs far
+/// more.
 const WASTE_WORTH_FREEING: u64 = 32;
 
 /// What a file still uses of one extent.
@@ -53,12 +55,16 @@ pub fn remnants(file: &File) -> io::Result<Vec<Remnant>> {
                 let remnant = by_address.entry(address).or_default();
                 remnant.extent_size = u64::from_le_bytes(field(item, 29));
                 remnant.used += used;
-                remnant.pieces.push(Piece { range: offset..offset + used, is_unwritten: item[20] == PREALLOCATED });
+                remnant.pieces.push(Piece {
+                    range: offset..offset + used,
+                    is_unwritten: item[20] == PREALLOCATED,
+                });
             }
         }
     }
-    let is_wasteful =
-        |remnant: &Remnant| remnant.used < remnant.extent_size - remnant.extent_size / WASTE_WORTH_FREEING;
+    let is_wasteful = |remnant: &Remnant| {
+        remnant.used < remnant.extent_size - remnant.extent_size / WASTE_WORTH_FREEING
+    };
     let mut wasteful: Vec<_> = by_address.into_values().filter(is_wasteful).collect();
     wasteful.sort_by_key(|remnant| remnant.used);
     Ok(wasteful)
@@ -71,8 +77,8 @@ fn field<const LENGTH: usize>(bytes: &[u8], offset: usize) -> [u8; LENGTH] {
 impl Remnant {
     /// Returns the file new blocks for these pieces, by way of an empty `scratch` file beside it.
     ///
-    /// The file may be in use, because the kernel swaps blocks only if they still hold the same bytes.
-    /// Returns false if some were written meanwhile, and so have stayed.
+    /// The file may be in use, because the kernel swaps blocks only if they still hold the same
+    /// bytes. Returns false if some were written meanwhile, and so have stayed.
     pub fn relocate(&self, file: &File, scratch: &File) -> io::Result<bool> {
         let size = file.metadata()?.len();
         let mut buffer = Buffer::default();
@@ -89,8 +95,8 @@ impl Remnant {
                 } else {
                     scratch.write_all_at(&buffer, chunk.start)?;
                 }
-                // A page that was read beside a direct write can be stale. The kernel has to compare what it reads
-                // while it keeps writers out.
+                // A page that was read beside a direct write can be stale. The kernel has to
+                // compare what it reads while it keeps writers out.
                 rustix::fs::fadvise(file, 0, None, Advice::DontNeed)?;
                 is_complete &= sys::deduplicate(scratch, file, chunk.start, length)?;
                 scratch.set_len(0)?;

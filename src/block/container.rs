@@ -1,4 +1,5 @@
-//! Recognises files that contain a disk and are not one. Copied byte for byte, they would make a useless volume.
+//! Recognises files that contain a disk and are not one. Copied byte for byte, they would make a
+//! useless volume.
 
 /// How much of a file's end is looked at.
 pub const FOOTER_SIZE: usize = 512;
@@ -31,16 +32,25 @@ const BY_START: [(&str, usize, &[u8], Remedy); 17] = [
     ("tar or OVA archive", 257, b"ustar", Remedy::Unpack("tar -xf")),
 ];
 
-const BY_FOOTER: [(&str, usize, &[u8], Remedy); 2] =
-    [("VHD image", 0, b"conectix", Remedy::Convert("vpc")), ("DMG image", 0, b"koly\0\0\0", Remedy::Convert("dmg"))];
+const BY_FOOTER: [(&str, usize, &[u8], Remedy); 2] = [
+    ("VHD image", 0, b"conectix", Remedy::Convert("vpc")),
+    ("DMG image", 0, b"koly\0\0\0", Remedy::Convert("dmg")),
+];
 
-/// Says what kind of container starts and ends with these bytes, and how to convert it. `footer` may be empty.
+/// Says what kind of container starts and ends with these bytes, and how to convert it. `footer`
+/// may be empty.
 pub fn describe(start: &[u8], footer: &[u8]) -> Option<String> {
-    let mut candidates = BY_START.iter().map(|kind| (start, kind)).chain(BY_FOOTER.iter().map(|kind| (footer, kind)));
-    let (_, (name, _, _, remedy)) = candidates
-        .find(|(bytes, (_, offset, signature, _))| bytes.get(*offset..).is_some_and(|at| at.starts_with(signature)))?;
+    let mut candidates = BY_START
+        .iter()
+        .map(|kind| (start, kind))
+        .chain(BY_FOOTER.iter().map(|kind| (footer, kind)));
+    let (_, (name, _, _, remedy)) = candidates.find(|(bytes, (_, offset, signature, _))| {
+        bytes.get(*offset..).is_some_and(|at| at.starts_with(signature))
+    })?;
     let remedy = match remedy {
-        Remedy::Convert(format) => format!("convert it with `qemu-img convert -f {format} -O raw FILE disk.raw`"),
+        Remedy::Convert(format) => {
+            format!("convert it with `qemu-img convert -f {format} -O raw FILE disk.raw`")
+        }
         Remedy::Unpack(command) => format!("unpack it with `{command} FILE`"),
     };
     Some(format!("it is a {name} and not a raw disk; {remedy}"))

@@ -1,4 +1,5 @@
-//! Copies an image's data and nothing else, as a rule past the page cache, which would only crowd out the pods'.
+//! Copies an image's data and nothing else, as a rule past the page cache, which would only crowd
+//! out the pods'.
 
 use std::fs::File;
 use std::io;
@@ -16,7 +17,8 @@ pub const CHUNK: u64 = MIB;
 pub const ALIGNMENT: usize = 4096;
 /// Enough to keep a disk busy in both directions.
 const WORKERS: usize = 4;
-/// An image is in scraps if it has at least so many ranges of data, and they average less than this.
+/// An image is in scraps if it has at least so many ranges of data, and they average less than
+/// this.
 const MANY_SCRAPS: u64 = 1000;
 const SCRAP: u64 = 64 * 1024;
 
@@ -41,7 +43,8 @@ impl Buffer {
         self
     }
 
-    /// The chunk may end where the file does, inside a block. Direct I/O still has to ask for the whole block.
+    /// The chunk may end where the file does, inside a block. Direct I/O still has to ask for the
+    /// whole block.
     pub fn read(&mut self, file: &File, chunk: &Range<u64>) -> io::Result<()> {
         let length = length_of(chunk);
         let padded = self.resize(length.next_multiple_of(ALIGNMENT));
@@ -93,7 +96,8 @@ fn length_of(chunk: &Range<u64>) -> usize {
 
 /// A filesystem that cannot do direct I/O refuses this, and stays buffered.
 pub fn go_direct(file: &File) {
-    _ = rustix::fs::fcntl_getfl(file).and_then(|flags| rustix::fs::fcntl_setfl(file, flags | OFlags::DIRECT));
+    _ = rustix::fs::fcntl_getfl(file)
+        .and_then(|flags| rustix::fs::fcntl_setfl(file, flags | OFlags::DIRECT));
 }
 
 /// Cuts ascending ranges of a file of `size` bytes into aligned chunks that do not overlap.
@@ -101,13 +105,15 @@ pub fn chunks(
     ranges: impl Iterator<Item = io::Result<Range<u64>>>,
     size: u64,
 ) -> impl Iterator<Item = io::Result<Range<u64>>> {
-    let (alignment, mut covered) = (ALIGNMENT as u64, 0);
+    let alignment = ALIGNMENT as u64;
+    let mut covered = 0;
     ranges.flat_map(move |range| {
         let (range, error) = range.map_or_else(|error| (0..0, Some(error)), |range| (range, None));
         let start = covered.max(range.start / alignment * alignment);
         let end = size.min(range.end.next_multiple_of(alignment));
         covered = covered.max(end);
-        let pieces = (start..end).step_by(length_of(&(0..CHUNK))).map(move |at| Ok(at..end.min(at + CHUNK)));
+        let pieces =
+            (start..end).step_by(length_of(&(0..CHUNK))).map(move |at| Ok(at..end.min(at + CHUNK)));
         pieces.chain(error.map(Err))
     })
 }
@@ -118,11 +124,18 @@ pub fn data_size(file: &File, size: u64) -> io::Result<u64> {
 
 /// Copies the data in the first `size` bytes to `target`, which reads as zeros. `proceed` is asked
 /// before each chunk, with how much has been taken in hand. Returns false if it said no.
-pub fn copy_data(source: &File, target: &File, size: u64, proceed: impl Fn(u64) -> bool + Sync) -> io::Result<bool> {
+pub fn copy_data(
+    source: &File,
+    target: &File,
+    size: u64,
+    proceed: impl Fn(u64) -> bool + Sync,
+) -> io::Result<bool> {
     go_direct(source);
-    // Scraps would each wait for the disk twice. The page cache gathers them, and allocates for all at once.
-    let tally =
-        |(count, bytes), range: io::Result<Range<u64>>| range.map(|range| (count + 1, bytes + range.end - range.start));
+    // Scraps would each wait for the disk twice. The page cache gathers them, and allocates for all
+    // at once.
+    let tally = |(count, bytes), range: io::Result<Range<u64>>| {
+        range.map(|range| (count + 1, bytes + range.end - range.start))
+    };
     let (count, bytes) = data_ranges(source, 0..size).try_fold((0, 0), tally)?;
     let is_scraps = count >= MANY_SCRAPS && bytes < count * SCRAP;
     if !is_scraps {
@@ -131,7 +144,12 @@ pub fn copy_data(source: &File, target: &File, size: u64, proceed: impl Fn(u64) 
     // Writes to space that is already allocated can run side by side.
     let allocate = |range: &io::Result<Range<u64>>| {
         if let (Ok(range), false) = (range, is_scraps) {
-            _ = rustix::fs::fallocate(target, FallocateFlags::empty(), range.start, range.end - range.start);
+            _ = rustix::fs::fallocate(
+                target,
+                FallocateFlags::empty(),
+                range.start,
+                range.end - range.start,
+            );
         }
     };
     let queue = Mutex::new(Some((chunks(data_ranges(source, 0..size).inspect(allocate), size), 0)));
@@ -163,7 +181,8 @@ pub fn copy_data(source: &File, target: &File, size: u64, proceed: impl Fn(u64) 
     };
     std::thread::scope(|scope| {
         let workers = [(); WORKERS].map(|()| scope.spawn(work_or_stop_all));
-        let outcomes = workers.map(|worker| worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+        let outcomes = workers
+            .map(|worker| worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
         outcomes.into_iter().try_fold(true, |so_far, outcome| Ok(outcome? && so_far))
     })
 }

@@ -1,4 +1,5 @@
-//! What a filesystem lies on, or a pod gets: a loop device or, if that is encrypted, the mapping that decrypts it.
+//! What a filesystem lies on, or a pod gets: a loop device or, if that is encrypted, the mapping
+//! that decrypts it.
 
 use std::fmt;
 use std::fs::{self, File};
@@ -35,8 +36,11 @@ fn names_in(folder: impl AsRef<std::path::Path>) -> impl Iterator<Item = String>
 impl LoopNumber {
     /// The loop device that has this kernel name, or that the mapping of this name decrypts.
     pub fn beneath(name: &str) -> Option<Self> {
-        let below =
-            || mapping_name(name).and_then(|_| Self::from_name(&names_in(format!("/sys/block/{name}/slaves")).next()?));
+        let below = || {
+            mapping_name(name).and_then(|_| {
+                Self::from_name(&names_in(format!("/sys/block/{name}/slaves")).next()?)
+            })
+        };
         Self::from_name(name).or_else(below)
     }
 
@@ -55,7 +59,9 @@ impl LoopNumber {
 
     /// An attribute of the device that its user sees.
     pub(super) fn top_attribute(self, name: &str) -> Option<String> {
-        Some(fs::read_to_string(format!("/sys/block/{}/{name}", self.top())).ok()?.trim_end().into())
+        Some(
+            fs::read_to_string(format!("/sys/block/{}/{name}", self.top())).ok()?.trim_end().into(),
+        )
     }
 
     pub fn usable_size(self) -> Option<u64> {
@@ -72,7 +78,10 @@ impl LoopNumber {
 impl LoopDevice {
     /// The device as it is, for a volume that is not encrypted.
     pub fn plain(&self) -> Result<Disk> {
-        Ok(Disk { name: self.number.kernel_name(), file: self.file.try_clone().doing("hold the device")? })
+        Ok(Disk {
+            name: self.number.kernel_name(),
+            file: self.file.try_clone().doing("hold the device")?,
+        })
     }
 
     /// Returns `None` unless the device is encrypted and unlocked.
@@ -91,7 +100,10 @@ pub(super) fn open_exclusively(path: &str) -> io::Result<Option<File>> {
 
 impl Disk {
     fn open(name: String) -> Result<Self> {
-        Ok(Self { file: File::open(format!("/dev/{name}")).doing(format_args!("open /dev/{name}"))?, name })
+        Ok(Self {
+            file: File::open(format!("/dev/{name}")).doing(format_args!("open /dev/{name}"))?,
+            name,
+        })
     }
 
     pub fn file(&self) -> &File {
@@ -103,7 +115,9 @@ impl Disk {
     }
 
     pub fn is_mounted(&self) -> Result<bool> {
-        Ok(patiently(|| open_exclusively(&self.to_string())).doing(format_args!("open {self}"))?.is_none())
+        Ok(patiently(|| open_exclusively(&self.to_string()))
+            .doing(format_args!("open {self}"))?
+            .is_none())
     }
 
     /// Forgets cached blocks, after the backing file was written behind the device's back.

@@ -10,18 +10,21 @@ pub enum Error {
     #[error(transparent)]
     Os(#[from] OsError),
     #[error(
-        "cannot open /dev/loop-control: {0}; run as root (in a privileged container, with the host's /dev) \
-         on a kernel with the loop module (`modprobe loop`)"
+        "cannot open /dev/loop-control: {0}; run as root (in a privileged container, with the \
+         host's /dev) on a kernel with the loop module (`modprobe loop`)"
     )]
     NoLoopSupport(std::io::Error),
     #[error("this node cannot decrypt ({0}); run `modprobe dm-crypt` there")]
     NoDeviceMapper(String),
     #[error(
-        "this node cannot enforce I/O limits, since none of {0:?} has an io.max; it needs cgroup v2 with the io \
-         controller, and --pod-cgroup if kubelet keeps its pods elsewhere"
+        "this node cannot enforce I/O limits, since none of {0:?} has an io.max; it needs cgroup \
+         v2 with the io controller, and --pod-cgroup if kubelet keeps its pods elsewhere"
     )]
     NoIoController(Vec<PathBuf>),
-    #[error("/sys is read-only, so discard cannot be turned off; mount the host's /sys into the container")]
+    #[error(
+        "/sys is read-only, so discard cannot be turned off; mount the host's /sys into the \
+         container"
+    )]
     ReadOnlySys,
     #[error("{0} was added but did not appear; mount the host's /dev into the container")]
     StaticDev(LoopNumber),
@@ -40,7 +43,8 @@ pub enum Error {
     #[error("bad mount option {option:?}: {problem}")]
     BadMountOption { option: String, problem: String },
     #[error(
-        "cannot mount the {filesystem} on {device}: {cause}; nothing was reformatted, and it may need `bowline repair`"
+        "cannot mount the {filesystem} on {device}: {cause}; nothing was reformatted, and it may \
+         need `bowline repair`"
     )]
     Unmountable { filesystem: Filesystem, device: String, cause: String },
     #[error("cannot mount {export}: {cause}")]
@@ -48,11 +52,15 @@ pub enum Error {
     #[error("the ext4 on {device} needs `bowline repair`, and was left as it is: {findings}")]
     NeedsRepair { device: String, findings: String },
     #[error(
-        "the source holds a btrfs that was copied with its log unreplayed; restore it as raw block, or copy it again"
+        "the source holds a btrfs that was copied with its log unreplayed; restore it as raw \
+         block, or copy it again"
     )]
     UnreplayedLog,
     #[error("the kernel refuses to grow this {filesystem} while it is mounted: {cause}; {way_out}")]
     OnlineGrowthRefused { filesystem: Filesystem, cause: &'static str, way_out: &'static str },
-    #[error("the filesystem is mounted read-only, so it cannot grow; it grows when it is next staged writable")]
+    #[error(
+        "the filesystem is mounted read-only, so it cannot grow; it grows when it is next staged \
+         writable"
+    )]
     ReadOnlyGrowth,
 }

@@ -27,10 +27,14 @@ impl Superblock {
     }
 
     fn field(&self, offset: usize, length: usize) -> u64 {
-        self.0[offset..offset + length].iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte))
+        self.0[offset..offset + length]
+            .iter()
+            .rev()
+            .fold(0, |value, &byte| value << 8 | u64::from(byte))
     }
 
-    /// Whether the kernel has met corruption. A journal that awaits replay is no error: mounting replays it.
+    /// Whether the kernel has met corruption. A journal that awaits replay is no error: mounting
+    /// replays it.
     pub fn has_errors(&self) -> bool {
         const ERROR_STATE: u64 = 2;
         self.field(0x3A, 2) & ERROR_STATE != 0
@@ -77,7 +81,9 @@ fn fsck(device: &Disk, mode: &str) -> Result<()> {
     match output.status.code() {
         // Clean, or corrected.
         Some(0..=3) => Ok(()),
-        Some(4..=15) => Err(Error::NeedsRepair { device: device.to_string(), findings: output.summary() }),
+        Some(4..=15) => {
+            Err(Error::NeedsRepair { device: device.to_string(), findings: output.summary() })
+        }
         _ => Err(E2FSCK.failure(output)),
     }
 }
@@ -87,7 +93,8 @@ pub fn grow_offline(device: &Disk) -> Result<()> {
     RESIZE2FS.run(&["-f", &device.to_string()])
 }
 
-/// Grows an unmounted ext4 of any layout. An interruption can ruin it, so it must be a copy that is then thrown away.
+/// Grows an unmounted ext4 of any layout. An interruption can ruin it, so it must be a copy that is
+/// then thrown away.
 pub(super) fn grow_copy(device: &Disk) -> Result<()> {
     check(device)?;
     // resize2fs 1.47.0 corrupts a filesystem that has this feature, if it grows it far enough.
@@ -100,12 +107,16 @@ pub(super) fn grow_copy(device: &Disk) -> Result<()> {
 /// Whether the ext4 that is mounted from `device` writes file data through its journal.
 pub fn journals_data(device: &Disk) -> Result<bool> {
     let options = std::fs::read_to_string(format!("/proc/fs/ext4/{}/options", device.name));
-    Ok(options.doing("read the options of the ext4")?.lines().any(|option| option == "data=journal"))
+    Ok(options
+        .doing("read the options of the ext4")?
+        .lines()
+        .any(|option| option == "data=journal"))
 }
 
 /// e2fsck takes its absence for damage.
 pub(super) fn make_lost_and_found(mount: &Mount) -> Result<()> {
-    Ok(rustix::fs::mkdirat(mount.root()?, LOST_AND_FOUND, rustix::fs::Mode::RWXU).doing("make lost+found")?)
+    Ok(rustix::fs::mkdirat(mount.root()?, LOST_AND_FOUND, rustix::fs::Mode::RWXU)
+        .doing("make lost+found")?)
 }
 
 /// Removes an empty `lost+found`, because databases refuse a data directory that is not empty.
@@ -114,7 +125,9 @@ pub(super) fn make_lost_and_found(mount: &Mount) -> Result<()> {
 pub fn remove_lost_and_found(mount: &Mount, is_fresh: bool) -> Result<()> {
     const FIRST_INODE: u64 = 11;
     let root = mount.root()?;
-    let Ok(found) = rustix::fs::statat(&root, LOST_AND_FOUND, AtFlags::SYMLINK_NOFOLLOW) else { return Ok(()) };
+    let Ok(found) = rustix::fs::statat(&root, LOST_AND_FOUND, AtFlags::SYMLINK_NOFOLLOW) else {
+        return Ok(());
+    };
     if !is_fresh && (found.st_ino != FIRST_INODE || found.st_size <= 4096) {
         return Ok(());
     }

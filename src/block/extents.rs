@@ -8,17 +8,22 @@ use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
 
 /// The parts of `within` that may hold data, ascending. Everything else reads as zeros.
-pub fn data_ranges(file: &File, within: Range<u64>) -> impl Iterator<Item = io::Result<Range<u64>>> {
+pub fn data_ranges(
+    file: &File,
+    within: Range<u64>,
+) -> impl Iterator<Item = io::Result<Range<u64>>> {
     let mut position = within.start;
     std::iter::from_fn(move || {
         if position >= within.end {
             return None;
         }
-        let found =
-            seek(file, SeekFrom::Data(position)).and_then(|start| Ok(start..seek(file, SeekFrom::Hole(start))?));
+        let found = seek(file, SeekFrom::Data(position))
+            .and_then(|start| Ok(start..seek(file, SeekFrom::Hole(start))?));
         position = found.as_ref().map_or(within.end, |range| range.end);
         match found {
-            Ok(range) => (range.start < within.end).then(|| Ok(range.start..range.end.min(within.end))),
+            Ok(range) => {
+                (range.start < within.end).then(|| Ok(range.start..range.end.min(within.end)))
+            }
             Err(Errno::NXIO) => None,
             Err(errno) => Some(Err(errno.into())),
         }
@@ -45,7 +50,8 @@ pub fn extents(file: &File) -> impl Iterator<Item = io::Result<Extent>> {
     use fiemap::FiemapExtentFlags as Flags;
     let opaque = Flags::UNKNOWN | Flags::DELALLOC | Flags::ENCODED | Flags::NOT_ALIGNED;
     fiemap::Fiemap::new(file).map(move |extent| {
-        let (extent, has) = extent.map(|extent| (extent, move |flags| extent.fe_flags.intersects(flags)))?;
+        let (extent, has) =
+            extent.map(|extent| (extent, move |flags| extent.fe_flags.intersects(flags)))?;
         Ok(Extent {
             range: extent.fe_logical..extent.fe_logical + extent.fe_length,
             is_unwritten: has(Flags::UNWRITTEN),
@@ -58,7 +64,11 @@ pub fn extents(file: &File) -> impl Iterator<Item = io::Result<Extent>> {
 /// How many bytes lie in the extents that `counts` picks.
 pub fn total(file: &File, counts: impl Fn(&Extent) -> bool) -> io::Result<u64> {
     extents(file)
-        .map(|extent| extent.map(|extent| if counts(&extent) { extent.range.end - extent.range.start } else { 0 }))
+        .map(|extent| {
+            extent.map(
+                |extent| if counts(&extent) { extent.range.end - extent.range.start } else { 0 },
+            )
+        })
         .sum()
 }
 

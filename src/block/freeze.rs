@@ -27,7 +27,8 @@ impl Frozen {
         }
         let (release, released) = mpsc::channel();
         let watchdog = std::thread::spawn(move || {
-            let is_in_time = released.recv_timeout(deadline.saturating_duration_since(Instant::now())).is_ok();
+            let is_in_time =
+                released.recv_timeout(deadline.saturating_duration_since(Instant::now())).is_ok();
             Ok(thaw_root(&root)? && is_in_time)
         });
         Ok(Some(Self { release, watchdog: Some(watchdog) }))
@@ -76,7 +77,8 @@ impl WriteWatch {
     /// False if anything has been written or discarded since the start, or if that cannot be told.
     pub fn is_untouched(&self) -> bool {
         // A write is counted when it ends, so those under way must be looked at first.
-        let is_idle = self.device.attribute("inflight").is_some_and(|counts| counts.ends_with(" 0"));
+        let is_idle =
+            self.device.attribute("inflight").is_some_and(|counts| counts.ends_with(" 0"));
         is_idle && self.changed_bytes.is_some() && self.changed_bytes == changed_bytes(self.device)
     }
 }

@@ -18,8 +18,11 @@ fn needs_growth(filesystem: Filesystem, mount: &Mount, device: &Disk) -> Result<
             let geometry = sys::xfs_geometry(&mount.root()?).doing("measure the xfs")?;
             size / u64::from(geometry.block_size) >= geometry.data_blocks + XFS_SMALLEST_GROUP
         }
-        Filesystem::Ext4 => Superblock::read(device.file())?.is_some_and(|superblock| superblock.is_smaller_than(size)),
-        Filesystem::Btrfs => sys::btrfs_size(&mount.root()?).doing("measure the btrfs")? + BTRFS_SECTOR <= size,
+        Filesystem::Ext4 => Superblock::read(device.file())?
+            .is_some_and(|superblock| superblock.is_smaller_than(size)),
+        Filesystem::Btrfs => {
+            sys::btrfs_size(&mount.root()?).doing("measure the btrfs")? + BTRFS_SECTOR <= size
+        }
     })
 }
 
@@ -48,7 +51,8 @@ pub fn grow_online(filesystem: Filesystem, mount: &Mount, device: &Disk) -> Resu
         return Err(Error::ReadOnlyGrowth);
     }
 
-    let (root, size) = (writable.root()?, device.size()?);
+    let root = writable.root()?;
+    let size = device.size()?;
     let refused = |cause, way_out| Err(Error::OnlineGrowthRefused { filesystem, cause, way_out });
     match filesystem {
         Filesystem::Xfs => {
@@ -62,7 +66,8 @@ pub fn grow_online(filesystem: Filesystem, mount: &Mount, device: &Disk) -> Resu
             let way_out = match superblock.is_safe_to_grow_offline() {
                 true => "it grows when it is next staged",
                 false => {
-                    "its layout is unsafe to grow offline; unless it is encrypted, restore a snapshot into a larger claim"
+                    "its layout is unsafe to grow offline; unless it is encrypted, restore a \
+                     snapshot into a larger claim"
                 }
             };
             match rustix::fs::ext4_ioc_resize_fs(&root, size / superblock.block_size()) {
@@ -74,9 +79,13 @@ pub fn grow_online(filesystem: Filesystem, mount: &Mount, device: &Disk) -> Resu
             }
         }
         Filesystem::Btrfs => {
-            // Kubelet starts no pod while a growth fails in a way that it would retry, and a balance can take hours.
+            // Kubelet starts no pod while a growth fails in a way that it would retry, and a
+            // balance can take hours.
             if !sys::btrfs_grow(&root).doing("grow the btrfs")? {
-                return refused("a balance or the like has not ended", "it grows when it is next staged after that");
+                return refused(
+                    "a balance or the like has not ended",
+                    "it grows when it is next staged after that",
+                );
             }
         }
     }

@@ -21,7 +21,10 @@ impl KernelLog {
             let level = header.split(',').next()?.parse::<u32>().ok()? % 8;
             (level <= WARNING && text.contains(&name)).then(|| text.to_owned())
         };
-        self.0.as_ref().map(|log| messages(log).filter_map(is_complaint).take(3).collect()).unwrap_or_default()
+        self.0
+            .as_ref()
+            .map(|log| messages(log).filter_map(is_complaint).take(3).collect())
+            .unwrap_or_default()
     }
 }
 

@@ -6,7 +6,9 @@ use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::PathBuf;
 
-use linux_raw_sys::loop_device::{LO_FLAGS_AUTOCLEAR, LO_FLAGS_DIRECT_IO, LO_FLAGS_READ_ONLY, loop_info64};
+use linux_raw_sys::loop_device::{
+    LO_FLAGS_AUTOCLEAR, LO_FLAGS_DIRECT_IO, LO_FLAGS_READ_ONLY, loop_info64,
+};
 use nix::errno::Errno;
 use nix::libc;
 
@@ -27,7 +29,10 @@ impl LoopNumber {
     /// Every loop device on the machine, bound or not.
     pub fn all() -> Result<Vec<Self>> {
         let entries = fs::read_dir("/sys/block").doing("list /sys/block")?;
-        Ok(entries.flatten().filter_map(|entry| Self::from_name(entry.file_name().to_str()?)).collect())
+        Ok(entries
+            .flatten()
+            .filter_map(|entry| Self::from_name(entry.file_name().to_str()?))
+            .collect())
     }
 
     pub fn from_name(name: &str) -> Option<Self> {
@@ -43,11 +48,14 @@ impl LoopNumber {
     }
 
     pub(super) fn attribute(self, name: &str) -> Option<String> {
-        fs::read(self.sysfs(name)).ok().map(|text| String::from_utf8_lossy(&text).trim_end().to_owned())
+        fs::read(self.sysfs(name))
+            .ok()
+            .map(|text| String::from_utf8_lossy(&text).trim_end().to_owned())
     }
 
-    /// The last part of the backing file's path, or `None` if the device is unbound. The folders before
-    /// it change with the mount namespace. This does no I/O, so it is safe on a dead or hung disk.
+    /// The last part of the backing file's path, or `None` if the device is unbound. The folders
+    /// before it change with the mount namespace. This does no I/O, so it is safe on a dead or hung
+    /// disk.
     pub fn backing_name(self) -> Option<String> {
         Some(self.attribute("loop/backing_file")?.rsplit('/').next()?.to_owned())
     }
@@ -61,14 +69,22 @@ impl LoopNumber {
     }
 
     pub fn owner(self) -> Option<Owner> {
-        self.attribute("loop/sizelimit")?.parse().ok().filter(|limit| *limit >= Owner::LOWEST).map(Owner)
+        self.attribute("loop/sizelimit")?
+            .parse()
+            .ok()
+            .filter(|limit| *limit >= Owner::LOWEST)
+            .map(Owner)
     }
 
-    /// Makes all I/O fail from now on, for those who have the device open too, by shrinking it to one
-    /// read-only sector. With none at all, older kernels would check no bounds.
+    /// Makes all I/O fail from now on, for those who have the device open too, by shrinking it to
+    /// one read-only sector. With none at all, older kernels would check no bounds.
     pub fn sever(self) -> Result<()> {
-        let sever = |file: File| sys::set_read_only(&file, true).and_then(|()| sys::loop_limit_size(&file, 512));
-        Ok(File::open(self.path()).and_then(|file| Ok(sever(file)?)).doing(format_args!("cut {self} off"))?)
+        let sever = |file: File| {
+            sys::set_read_only(&file, true).and_then(|()| sys::loop_limit_size(&file, 512))
+        };
+        Ok(File::open(self.path())
+            .and_then(|file| Ok(sever(file)?))
+            .doing(format_args!("cut {self} off"))?)
     }
 
     /// Undoes what a pod may have done to the device's node, which it reached through a bind mount.
@@ -127,7 +143,8 @@ pub struct Mapping {
     /// Whether discards and zeroing may punch holes in the file.
     pub discard: bool,
     pub owner: Option<Owner>,
-    /// Whether pods get the device's node, and so can change it. Such a device never serves another volume.
+    /// Whether pods get the device's node, and so can change it. Such a device never serves another
+    /// volume.
     pub is_handed_out: bool,
 }
 
@@ -138,8 +155,9 @@ impl Mapping {
     }
 }
 
-/// Tells the devices of nodes that share a kernel, as kind's do. It is kept as a size limit that no image
-/// reaches, because that is the one setting which can be read back without asking the backing file's server.
+/// Tells the devices of nodes that share a kernel, as kind's do. It is kept as a size limit that no
+/// image reaches, because that is the one setting which can be read back without asking the backing
+/// file's server.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Owner(pub(super) u64);
 
@@ -163,7 +181,9 @@ impl LoopDevice {
     /// Opens the device, or gives `None` if it is gone or unbound.
     pub fn open(number: LoopNumber) -> Result<Option<Self>> {
         match File::open(number.path()).and_then(|file| Self::from_file(number, file)) {
-            Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENXIO)) => Ok(None),
+            Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENXIO)) => {
+                Ok(None)
+            }
             opened => Ok(Some(opened.doing(format_args!("inspect {number}"))?)),
         }
     }
@@ -198,7 +218,8 @@ impl LoopDevice {
         self.number.attribute("queue/logical_block_size")?.parse().ok()
     }
 
-    /// Turns direct I/O on if the backing file now allows it. From Linux 6.15, only a new mapping notices that.
+    /// Turns direct I/O on if the backing file now allows it. From Linux 6.15, only a new mapping
+    /// notices that.
     pub fn try_direct_io(&self) {
         _ = sys::loop_use_direct_io(&self.file);
     }
@@ -216,7 +237,8 @@ impl LoopDevice {
         if !mapping.discard {
             self.forbid_discard()?;
         }
-        Ok(sys::set_read_only(&self.file, false).doing(format_args!("reconnect {}", self.number))?)
+        Ok(sys::set_read_only(&self.file, false)
+            .doing(format_args!("reconnect {}", self.number))?)
     }
 
     /// False for a device that was fenced or cut off.
@@ -238,7 +260,8 @@ impl LoopDevice {
         if self.status.lo_flags & AUTOCLEAR != 0 {
             let status = loop_info64 { lo_flags: self.status.lo_flags & !AUTOCLEAR, ..self.status };
             let forbade_discard = self.number.forbids_discard();
-            sys::loop_set_status(&self.file, &status).doing(format_args!("keep {}", self.number))?;
+            sys::loop_set_status(&self.file, &status)
+                .doing(format_args!("keep {}", self.number))?;
             // Older kernels have just reset that.
             if forbade_discard {
                 self.forbid_discard()?;

@@ -1,9 +1,9 @@
 //! Where loop devices come from and go back to.
 //!
 //! The driver adds devices of its own and removes them after use, so it neither competes for free
-//! numbers nor leaves a setting behind. Turning discard off and removing a device each wait some
-//! 20 ms for the kernel, so both happen off the caller's path: two devices are kept ready with
-//! discard off. They are parked on an empty memory file, which keeps other programs from taking them.
+//! numbers nor leaves a setting behind. Turning discard off and removing a device each wait some 20
+//! ms for the kernel, so both happen off the caller's path: two devices are kept ready with discard
+//! off. They are parked on an empty memory file, which keeps other programs from taking them.
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -30,7 +30,8 @@ pub struct LoopSupply {
     control: File,
     added: AtomicU32,
     spares: Mutex<Vec<LoopDevice>>,
-    /// The mapped devices that may become spares again: this process mapped them, and no pod gets their nodes.
+    /// The mapped devices that may become spares again: this process mapped them, and no pod gets
+    /// their nodes.
     reusable: Mutex<HashSet<LoopNumber>>,
     chores: Mutex<Vec<JoinHandle<()>>>,
 }
@@ -38,8 +39,16 @@ pub struct LoopSupply {
 impl LoopSupply {
     /// Fails, naming the cause, on a machine that cannot make loop devices.
     pub fn new() -> Result<Arc<Self>> {
-        let control = File::options().read(true).write(true).open("/dev/loop-control").map_err(Error::NoLoopSupport)?;
-        if rustix::fs::statvfs("/sys").doing("inspect /sys")?.f_flag.contains(rustix::fs::StatVfsMountFlags::RDONLY) {
+        let control = File::options()
+            .read(true)
+            .write(true)
+            .open("/dev/loop-control")
+            .map_err(Error::NoLoopSupport)?;
+        if rustix::fs::statvfs("/sys")
+            .doing("inspect /sys")?
+            .f_flag
+            .contains(rustix::fs::StatVfsMountFlags::RDONLY)
+        {
             return Err(Error::ReadOnlySys);
         }
         let supply = Arc::new(Self {
@@ -50,14 +59,17 @@ impl LoopSupply {
             chores: Mutex::default(),
         });
         let abandoned = LoopNumber::all()?.into_iter().filter(|number| NUMBERS.contains(&number.0));
-        let abandoned: Vec<_> = abandoned.filter(|number| number.backing_name().is_none()).collect();
+        let abandoned: Vec<_> =
+            abandoned.filter(|number| number.backing_name().is_none()).collect();
         for _ in 0..SPARES {
             let device = supply.bind_new(Self::park)?;
             supply.in_background(move |supply| supply.shelve(device));
         }
         // A driver that was killed leaves its spares behind, unbound.
         supply.in_background(move |supply| {
-            abandoned.into_iter().for_each(|number| _ = sys::loop_remove(&supply.control, number.0));
+            abandoned
+                .into_iter()
+                .for_each(|number| _ = sys::loop_remove(&supply.control, number.0));
             Ok(())
         });
         Ok(supply)
@@ -80,10 +92,12 @@ impl LoopSupply {
             }
         };
 
-        // A device's last user may have left it read-only, and older kernels reset the discard limit.
+        // A device's last user may have left it read-only, and older kernels reset the discard
+        // limit.
         let number = device.number;
         let finish = || {
-            sys::set_read_only(&device.file, mapping.read_only).doing(format_args!("set the mode of {number}"))?;
+            sys::set_read_only(&device.file, mapping.read_only)
+                .doing(format_args!("set the mode of {number}"))?;
             if mapping.discard { Ok(()) } else { device.forbid_discard() }
         };
         if let Err(error) = finish() {
@@ -105,8 +119,10 @@ impl LoopSupply {
         work: impl FnOnce(&LoopDevice) -> Result<T, E>,
     ) -> Result<T, E> {
         let mapping = Mapping::private(sector_size);
-        let device = self.bind_new(|number| bind(number, backing, mapping, DIRECT_IO | AUTOCLEAR))?;
-        let (outcome, number) = (work(&device), device.number);
+        let device =
+            self.bind_new(|number| bind(number, backing, mapping, DIRECT_IO | AUTOCLEAR))?;
+        let outcome = work(&device);
+        let number = device.number;
         drop(device);
         self.remove_later(number);
         outcome
@@ -131,7 +147,8 @@ impl LoopSupply {
 
     /// Removes the spares and waits for background work, so that nothing is left at exit.
     pub fn close(self: &Arc<Self>) {
-        let finish_chores = || std::iter::from_fn(|| self.chores.lock().pop()).for_each(|chore| _ = chore.join());
+        let finish_chores =
+            || std::iter::from_fn(|| self.chores.lock().pop()).for_each(|chore| _ = chore.join());
         finish_chores();
         let spares: Vec<_> = self.spares.lock().drain(..).map(|device| device.number).collect();
         spares.into_iter().for_each(|number| self.remove_later(number));
@@ -139,14 +156,19 @@ impl LoopSupply {
     }
 
     /// Adds a device and binds it. Another program may get to it first; then there is another try.
-    fn bind_new(self: &Arc<Self>, bind: impl Fn(LoopNumber) -> Result<Option<LoopDevice>>) -> Result<LoopDevice> {
+    fn bind_new(
+        self: &Arc<Self>,
+        bind: impl Fn(LoopNumber) -> Result<Option<LoopDevice>>,
+    ) -> Result<LoopDevice> {
         for _ in 0..ATTEMPTS {
             let number = self.add()?;
             if let Some(device) = bind(number).inspect_err(|_| self.remove_later(number))? {
                 return Ok(device);
             }
             // A device that someone is removing leaves /dev just before it leaves /sys.
-            let agree = || Ok::<_, Error>((number.path().exists() == number.sysfs("").exists()).then_some(()));
+            let agree = || {
+                Ok::<_, Error>((number.path().exists() == number.sysfs("").exists()).then_some(()))
+            };
             if patiently(agree)?.is_none() {
                 self.remove(number)?;
                 return Err(Error::StaticDev(number));
@@ -157,10 +179,13 @@ impl LoopSupply {
 
     fn add(&self) -> Result<LoopNumber> {
         for _ in NUMBERS {
-            let number = NUMBERS.start + self.added.fetch_add(1, Ordering::Relaxed) % (NUMBERS.end - NUMBERS.start);
+            let number = NUMBERS.start
+                + self.added.fetch_add(1, Ordering::Relaxed) % (NUMBERS.end - NUMBERS.start);
             match sys::loop_add(&self.control, number) {
                 Err(Errno::EEXIST) => {}
-                added => return Ok(added.map(|()| LoopNumber(number)).doing("add a loop device")?),
+                added => {
+                    return Ok(added.map(|()| LoopNumber(number)).doing("add a loop device")?);
+                }
             }
         }
         Err(Error::NoFreeDevice)
@@ -181,7 +206,8 @@ impl LoopSupply {
 
     /// A parked device unbinds itself when it is closed, by a kill too.
     fn park(number: LoopNumber) -> Result<Option<LoopDevice>> {
-        let nothing = memfd_create("bowline-spare", MemfdFlags::CLOEXEC).doing("make a memory file")?;
+        let nothing =
+            memfd_create("bowline-spare", MemfdFlags::CLOEXEC).doing("make a memory file")?;
         bind(number, &nothing.into(), Mapping::private(512), AUTOCLEAR)
     }
 
@@ -207,9 +233,15 @@ impl LoopSupply {
         Some(spare.number)
     }
 
-    fn in_background(self: &Arc<Self>, chore: impl FnOnce(&Arc<Self>) -> Result<()> + Send + 'static) {
+    fn in_background(
+        self: &Arc<Self>,
+        chore: impl FnOnce(&Arc<Self>) -> Result<()> + Send + 'static,
+    ) {
         let supply = Arc::clone(self);
-        let run = move || chore(&supply).unwrap_or_else(|error| tracing::warn!(%error, "loop device upkeep failed"));
+        let run = move || {
+            chore(&supply)
+                .unwrap_or_else(|error| tracing::warn!(%error, "loop device upkeep failed"))
+        };
         let mut chores = self.chores.lock();
         chores.retain(|chore| !chore.is_finished());
         chores.extend(thread::Builder::new().spawn(run).ok());
@@ -217,9 +249,16 @@ impl LoopSupply {
 }
 
 /// Returns `None` if the device was taken or removed in the meantime.
-fn bind(number: LoopNumber, backing: &File, mapping: Mapping, flags: u32) -> Result<Option<LoopDevice>> {
+fn bind(
+    number: LoopNumber,
+    backing: &File,
+    mapping: Mapping,
+    flags: u32,
+) -> Result<Option<LoopDevice>> {
     let file = match File::options().read(true).write(true).open(number.path()) {
-        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENXIO)) => return Ok(None),
+        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENXIO)) => {
+            return Ok(None);
+        }
         opened => opened.doing(format_args!("open {number}"))?,
     };
     match sys::loop_configure(&file, backing, mapping, flags) {
@@ -228,5 +267,9 @@ fn bind(number: LoopNumber, backing: &File, mapping: Mapping, flags: u32) -> Res
     }
     // Since Linux 6.8 a device may not be mountable while it is open for writing, so keep a reader.
     let reader = File::open(number.path()).and_then(|reader| LoopDevice::from_file(number, reader));
-    Ok(Some(reader.inspect_err(|_| _ = sys::loop_clear(&file)).doing(format_args!("inspect {number}"))?))
+    Ok(Some(
+        reader
+            .inspect_err(|_| _ = sys::loop_clear(&file))
+            .doing(format_args!("inspect {number}"))?,
+    ))
 }

@@ -1,4 +1,5 @@
-//! LUKS2, through `cryptsetup`. A passphrase reaches it as a file in memory, and by no argument or variable.
+//! LUKS2, through `cryptsetup`. A passphrase reaches it as a file in memory, and by no argument or
+//! variable.
 
 use std::fs::File;
 use std::io::Write;
@@ -15,8 +16,12 @@ use crate::quantity::MIB;
 pub const HEADER_SIZE: u64 = 16 * MIB;
 
 /// By default it would take up to 1 GiB and two seconds for each volume.
-const DERIVATION: [&str; 4] =
-    ["--pbkdf=argon2id", "--pbkdf-memory=32768", "--pbkdf-parallel=1", "--pbkdf-force-iterations=4"];
+const DERIVATION: [&str; 4] = [
+    "--pbkdf=argon2id",
+    "--pbkdf-memory=32768",
+    "--pbkdf-parallel=1",
+    "--pbkdf-force-iterations=4",
+];
 /// Its lock files need a writable /run, and the image lock does their job.
 const NO_LOCKS: &str = "--disable-locks";
 const WRONG_PASSPHRASE: i32 = 2;
@@ -28,14 +33,18 @@ pub struct Passphrase(pub String);
 impl Passphrase {
     fn in_file(&self) -> Result<File> {
         let write = |mut file: File| file.write_all(self.0.as_bytes()).map(|()| file);
-        let file = memfd_create("passphrase", MemfdFlags::CLOEXEC).map_err(Into::into).map(File::from).and_then(write);
+        let file = memfd_create("passphrase", MemfdFlags::CLOEXEC)
+            .map_err(Into::into)
+            .map(File::from)
+            .and_then(write);
         Ok(file.doing("pass the passphrase on")?)
     }
 
     /// Runs a command that has to be given this.
     fn output(&self, words: &[&str]) -> Result<Output> {
         let file = self.in_file()?;
-        KEY_DERIVER.output(&[words, &[NO_LOCKS, "--batch-mode", "--key-file", &path_of(&file)]].concat())
+        KEY_DERIVER
+            .output(&[words, &[NO_LOCKS, "--batch-mode", "--key-file", &path_of(&file)]].concat())
     }
 
     /// Returns false if it opens no key slot.
@@ -57,7 +66,9 @@ pub fn check_supported() -> Result<()> {
 }
 
 pub fn format(device: &LoopDevice, sector_size: u32, passphrase: &Passphrase) -> Result<()> {
-    let (path, sector, offset) = (device.number.to_string(), sector_size.to_string(), (HEADER_SIZE / 512).to_string());
+    let path = device.number.to_string();
+    let sector = sector_size.to_string();
+    let offset = (HEADER_SIZE / 512).to_string();
     let layout = [
         "luksFormat",
         &path,
@@ -69,17 +80,21 @@ pub fn format(device: &LoopDevice, sector_size: u32, passphrase: &Passphrase) ->
         &offset,
     ];
     // The whole of a larger area would be filled with noise. This one holds four slots.
-    let output =
-        passphrase.output(&[&layout[..], &["--key-size=512", "--luks2-keyslots-size=1M"], &DERIVATION].concat())?;
+    let output = passphrase.output(
+        &[&layout[..], &["--key-size=512", "--luks2-keyslots-size=1M"], &DERIVATION].concat(),
+    )?;
     if output.status.success() { device.number.flush() } else { Err(KEY_DERIVER.failure(output)) }
 }
 
 /// Returns false if the passphrase is wrong.
-pub fn open(device: &LoopDevice, label: &str, passphrase: &Passphrase, discards: bool) -> Result<bool> {
-    let (path, name) = (
-        device.number.to_string(),
-        format!("{MAPPING_PREFIX}{}-{}", label.trim_start_matches("vol-"), device.number.0),
-    );
+pub fn open(
+    device: &LoopDevice,
+    label: &str,
+    passphrase: &Passphrase,
+    discards: bool,
+) -> Result<bool> {
+    let path = device.number.to_string();
+    let name = format!("{MAPPING_PREFIX}{}-{}", label.trim_start_matches("vol-"), device.number.0);
     // With its key in the keyring, the mapping could not grow without the passphrase.
     let mut words = vec!["open", &path, &name, "--type=luks2", "--disable-keyring"];
     words.extend(device.is_read_only().then_some("--readonly"));
@@ -94,8 +109,9 @@ pub fn open(device: &LoopDevice, label: &str, passphrase: &Passphrase, discards:
 /// Returns false if `known` is wrong.
 pub fn add_passphrase(device: &LoopDevice, known: &Passphrase, new: &Passphrase) -> Result<bool> {
     let new = new.in_file()?;
-    let is_added =
-        known.run(&[&["luksAddKey", &device.number.to_string(), &path_of(&new)], &DERIVATION[..]].concat())?;
+    let is_added = known.run(
+        &[&["luksAddKey", &device.number.to_string(), &path_of(&new)], &DERIVATION[..]].concat(),
+    )?;
     device.number.flush().map(|()| is_added)
 }
 
@@ -107,7 +123,8 @@ pub fn remove_passphrase(device: &LoopDevice, passphrase: &Passphrase) -> Result
 
 fn on_mapping(number: LoopNumber, words: &[&str]) -> Result<Option<Output>> {
     let Some(name) = number.mapping().as_deref().and_then(mapping_name) else { return Ok(None) };
-    Ok(Some(CRYPTSETUP.output(&[words, &[NO_LOCKS, &name]].concat())?).filter(|output| !output.status.success()))
+    Ok(Some(CRYPTSETUP.output(&[words, &[NO_LOCKS, &name]].concat())?)
+        .filter(|output| !output.status.success()))
 }
 
 /// Makes the device's mapping, if it has one, as large as the device allows.
@@ -127,20 +144,24 @@ pub fn close(number: LoopNumber) -> Result<()> {
 
 /// The same, but one that is in use is removed by the kernel when it no longer is.
 pub fn close_when_unused(number: LoopNumber) -> Result<()> {
-    let failed = on_mapping(number, &["close", "--deferred"])?.filter(|_| number.mapping().is_some());
+    let failed =
+        on_mapping(number, &["close", "--deferred"])?.filter(|_| number.mapping().is_some());
     failed.map_or(Ok(()), |failed| Err(CRYPTSETUP.failure(failed)))
 }
 
-/// The sector size of a LUKS2 image, if it is laid out as the driver's are, and takes little more memory to unlock.
+/// The sector size of a LUKS2 image, if it is laid out as the driver's are, and takes little more
+/// memory to unlock.
 pub fn sector_size_of(image: &File) -> Result<Option<u32>> {
-    let output = CRYPTSETUP.output(&["luksDump", "--dump-json-metadata", NO_LOCKS, &path_of(image)])?;
+    let output =
+        CRYPTSETUP.output(&["luksDump", "--dump-json-metadata", NO_LOCKS, &path_of(image)])?;
     let header: serde_json::Value = serde_json::from_str(&output.text).unwrap_or_default();
     let data = &header["segments"]["0"];
     let is_usual = data["offset"].as_str() == Some(&HEADER_SIZE.to_string())
         && data["size"] == "dynamic"
         && data.get("integrity").is_none();
     let mut slots = header["keyslots"].as_object().into_iter().flatten();
-    let is_frugal =
-        slots.all(|(_, slot)| slot["kdf"]["memory"].as_u64().is_none_or(|kibibytes| kibibytes <= 64 * 1024));
+    let is_frugal = slots.all(|(_, slot)| {
+        slot["kdf"]["memory"].as_u64().is_none_or(|kibibytes| kibibytes <= 64 * 1024)
+    });
     Ok([512, 4096].into_iter().find(|size| is_usual && is_frugal && data["sector_size"] == *size))
 }

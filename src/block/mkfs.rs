@@ -1,4 +1,5 @@
-//! Makes filesystems that Linux 5.14 can mount, whatever the installed mkfs would turn on by itself.
+//! Makes filesystems that Linux 5.14 can mount, whatever the installed mkfs would turn on by
+//! itself.
 
 use std::fs::File;
 use std::sync::OnceLock;
@@ -8,15 +9,15 @@ use super::{Disk, Filesystem, MkfsOptions, Result};
 use crate::os::Context;
 use crate::quantity::{GIB, MIB};
 
-const EXT4_FEATURES: &str = "none,has_journal,ext_attr,dir_index,filetype,extent,flex_bg,sparse_super,large_file,\
-                             huge_file,dir_nlink,extra_isize,metadata_csum,64bit,meta_bg";
+const EXT4_FEATURES: &str = "none,has_journal,ext_attr,dir_index,filetype,extent,flex_bg,sparse_super,large_file,huge_file,dir_nlink,extra_isize,metadata_csum,64bit,meta_bg";
 
 /// A flag, a setting for it, and the first version that knows the setting; older ones refuse it.
 type Pinned<'a> = (&'a str, &'a str, (u32, u32));
 
 #[derive(Clone, Copy)]
 pub enum Target<'a> {
-    /// One that reads as zeros throughout. It is quicker than a device, where zeroing means writing.
+    /// One that reads as zeros throughout. It is quicker than a device, where zeroing means
+    /// writing.
     Image(&'a File),
     Device {
         device: &'a Disk,
@@ -24,12 +25,24 @@ pub enum Target<'a> {
     },
 }
 
-pub fn format(filesystem: Filesystem, target: Target, sector_size: u32, options: &MkfsOptions) -> Result<()> {
+pub fn format(
+    filesystem: Filesystem,
+    target: Target,
+    sector_size: u32,
+    options: &MkfsOptions,
+) -> Result<()> {
     let (path, size, is_zeroed) = match target {
-        Target::Image(image) => (tool::path_of(image), image.metadata().doing("inspect the image")?.len(), true),
+        Target::Image(image) => {
+            (tool::path_of(image), image.metadata().doing("inspect the image")?.len(), true)
+        }
         Target::Device { device, is_zeroed } => (device.to_string(), device.size()?, is_zeroed),
     };
-    let mut arguments = arguments(filesystem, version(filesystem)?, Shape { size, sector_size, is_zeroed }, options);
+    let mut arguments = arguments(
+        filesystem,
+        version(filesystem)?,
+        Shape { size, sector_size, is_zeroed },
+        options,
+    );
     arguments.push(path);
     program(filesystem).run(&arguments.iter().map(String::as_str).collect::<Vec<_>>())
 }
@@ -64,25 +77,32 @@ struct Shape {
     is_zeroed: bool,
 }
 
-/// As many as plain mkfs.ext4 gives: one for each 4 KiB of a small filesystem, and for each 16 KiB of a large one.
-/// Growth adds as many for every 128 MiB as the first had, which is the reason for the least number.
+/// As many as plain mkfs.ext4 gives: one for each 4 KiB of a small filesystem, and for each 16 KiB
+/// of a large one. Growth adds as many for every 128 MiB as the first had, which is the reason for
+/// the least number.
 fn ext4_inodes(size: u64) -> u64 {
     (size / 4096).clamp(8192, 131_072).max(size / 16384)
 }
 
-/// In MiB. mkfs.ext4's own choice rises in steps. This one rises evenly, so that a larger volume never holds less.
+/// In MiB. mkfs.ext4's own choice rises in steps. This one rises evenly, so that a larger volume
+/// never holds less.
 fn ext4_journal_size(size: u64) -> u64 {
     if size <= 2 * GIB { (size / (32 * MIB)).max(4) } else { (size / (128 * MIB)).clamp(64, 1024) }
 }
 
-fn arguments(filesystem: Filesystem, version: (u32, u32), shape: Shape, options: &MkfsOptions) -> Vec<String> {
+fn arguments(
+    filesystem: Filesystem,
+    version: (u32, u32),
+    shape: Shape,
+    options: &MkfsOptions,
+) -> Vec<String> {
     let Shape { size, sector_size, is_zeroed } = shape;
     let sector = format!("size={sector_size}");
     let bytes_for_inode = format!("-i{}", size / ext4_inodes(size));
     let journal_size = format!("size={}", ext4_journal_size(size));
     // On zeros, mkfs.ext4 can skip the journal and the inode tables.
-    let [journal, tables] =
-        ["lazy_journal_init", "assume_storage_prezeroed"].map(|key| format!("{key}={}", u8::from(is_zeroed)));
+    let [journal, tables] = ["lazy_journal_init", "assume_storage_prezeroed"]
+        .map(|key| format!("{key}={}", u8::from(is_zeroed)));
     let (switches, pinned): (&[&str], &[Pinned]) = match filesystem {
         Filesystem::Xfs => (
             &["-q", "-f", "-K"],
@@ -108,13 +128,18 @@ fn arguments(filesystem: Filesystem, version: (u32, u32), shape: Shape, options:
                 ("-E", &tables, (1, 47)),
             ],
         ),
-        // The sector is by default the page size, and one of 64 KiB does not mount where pages are smaller.
-        Filesystem::Btrfs => (&["-q", "-f", "-K", "-s4096"], &[("-O", "^block-group-tree", (6, 3))]),
+        // The sector is by default the page size, and one of 64 KiB does not mount where pages are
+        // smaller.
+        Filesystem::Btrfs => {
+            (&["-q", "-f", "-K", "-s4096"], &[("-O", "^block-group-tree", (6, 3))])
+        }
     };
 
     // Some programs refuse a repeated setting and others keep only a flag's last use, so each flag
     // is passed once, and a setting of the user's replaces ours.
-    let key = |setting: &str| setting.trim_start_matches('^').split('=').next().unwrap_or_default().to_owned();
+    let key = |setting: &str| {
+        setting.trim_start_matches('^').split('=').next().unwrap_or_default().to_owned()
+    };
     let ours = pinned.iter().filter(|(flag, setting, since)| {
         version >= *since && !options.settings(flag).any(|theirs| key(theirs) == key(setting))
     });
@@ -138,12 +163,16 @@ mod tests {
 
     #[test]
     fn the_sector_of_a_btrfs_does_not_depend_on_the_page_size() {
-        assert!(arguments(Filesystem::Btrfs, (6, 2), SHAPE, &MkfsOptions::default()).contains(&"-s4096".into()));
+        assert!(
+            arguments(Filesystem::Btrfs, (6, 2), SHAPE, &MkfsOptions::default())
+                .contains(&"-s4096".into())
+        );
     }
 
     #[test]
     fn newer_features_are_turned_off_only_where_mkfs_knows_them() {
-        let xfs = |version| arguments(Filesystem::Xfs, version, SHAPE, &MkfsOptions::default()).join(" ");
+        let xfs =
+            |version| arguments(Filesystem::Xfs, version, SHAPE, &MkfsOptions::default()).join(" ");
         assert!(!xfs((5, 13)).contains("nrext64"));
         assert!(xfs((6, 18)).ends_with("rmapbt=0,metadir=0 -i nrext64=0,exchange=0 -n parent=0"));
     }

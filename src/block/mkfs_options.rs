@@ -14,15 +14,22 @@ impl MkfsOptions {
         if text.len() > LONGEST {
             return Err(refuse(text, "is longer than 1024 bytes"));
         }
-        let mut words = shlex::split(text).ok_or_else(|| refuse(text, "has a quote that is never closed"))?.into_iter();
+        let mut words = shlex::split(text)
+            .ok_or_else(|| refuse(text, "has a quote that is never closed"))?
+            .into_iter();
         let mut options = Vec::new();
         while let Some(word) = words.next() {
             if ALWAYS_GIVEN.contains(&word.as_str()) {
                 continue;
             }
             let allowed = flags(filesystem);
-            let Some((flag, attached)) = allowed.iter().find_map(|flag| Some((*flag, word.strip_prefix(flag)?))) else {
-                return Err(refuse(&word, &format!("is not allowed for {filesystem}; use {}", allowed.join(" "))));
+            let Some((flag, attached)) =
+                allowed.iter().find_map(|flag| Some((*flag, word.strip_prefix(flag)?)))
+            else {
+                return Err(refuse(
+                    &word,
+                    &format!("is not allowed for {filesystem}; use {}", allowed.join(" ")),
+                ));
             };
             let value = match attached {
                 "" => words.next().ok_or_else(|| refuse(flag, "needs a value"))?,
@@ -34,8 +41,12 @@ impl MkfsOptions {
             }
             if !is_label(flag) {
                 for setting in value.split([',', ' ', '\t', '\n']) {
-                    if let Some(reason) = objection(filesystem, flag, &setting.to_ascii_lowercase()) {
-                        return Err(refuse(&format!("{flag} {setting}"), &format!("is not allowed: {reason}")));
+                    if let Some(reason) = objection(filesystem, flag, &setting.to_ascii_lowercase())
+                    {
+                        return Err(refuse(
+                            &format!("{flag} {setting}"),
+                            &format!("is not allowed: {reason}"),
+                        ));
                     }
                 }
             }
@@ -46,7 +57,10 @@ impl MkfsOptions {
 
     /// Every comma-separated setting given with `flag`.
     pub(super) fn settings(&self, flag: &str) -> impl Iterator<Item = &str> {
-        self.0.iter().filter(move |(given, _)| *given == flag).flat_map(|(_, value)| value.split(','))
+        self.0
+            .iter()
+            .filter(move |(given, _)| *given == flag)
+            .flat_map(|(_, value)| value.split(','))
     }
 }
 
@@ -84,12 +98,16 @@ fn objection(filesystem: Filesystem, flag: &str, setting: &str) -> Option<&'stat
     match (filesystem, flag, key) {
         _ if setting.contains('/') => Some("it names a file outside the volume"),
         (Filesystem::Xfs, _, "name" | "file" | "logdev" | "internal")
-        | (Filesystem::Ext4, _, "device" | "journal_dev") => Some("a volume cannot use another device"),
+        | (Filesystem::Ext4, _, "device" | "journal_dev") => {
+            Some("a volume cannot use another device")
+        }
         (Filesystem::Xfs, "-d", "size" | "sectsize") | (Filesystem::Ext4, "-E", "offset") => {
             Some("the claim and sectorSize decide that")
         }
         (Filesystem::Ext4, "-E", "discard") => Some("it would give a thick volume's space away"),
-        (Filesystem::Ext4, "-b", size) if size != "4096" => Some("only 4096-byte blocks are safe to grow"),
+        (Filesystem::Ext4, "-b", size) if size != "4096" => {
+            Some("only 4096-byte blocks are safe to grow")
+        }
         (Filesystem::Ext4, "-E", "resize") => Some("only the meta_bg layout is safe to grow"),
         (Filesystem::Ext4, "-O", feature) => {
             let is_off = feature.starts_with(['^', '-']);

@@ -1,4 +1,5 @@
-//! The shared block layer: loop devices, filesystems and mounts. It knows nothing of pools or volumes.
+//! The shared block layer: loop devices, filesystems and mounts. It uses no other layer, and knows
+//! nothing of pools or volumes.
 
 pub mod btrfs;
 pub mod btrfs_extents;

@@ -7,9 +7,13 @@ use std::fs::{self, File};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
-use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, StatVfsMountFlags, StatxAttributes, StatxFlags};
+use rustix::fs::{
+    AtFlags, CWD, FileType, Mode, OFlags, StatVfsMountFlags, StatxAttributes, StatxFlags,
+};
 use rustix::io::Errno;
-use rustix::mount::{self as api, FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags};
+use rustix::mount::{
+    self as api, FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags,
+};
 
 use super::kernel_log::{self, KernelLog};
 use super::{Disk, Error, Filesystem, LoopNumber, MountOptions, Result, mount_table, sys};
@@ -45,7 +49,8 @@ impl Mount {
             Ok(mount) => return Ok(mount),
             Err(cause) => cause,
         };
-        // The kernel may judge options only as a whole. The culprit follows the longest run that mounts.
+        // The kernel may judge options only as a whole. The culprit follows the longest run that
+        // mounts.
         for (index, (key, value)) in options.filesystem.iter().enumerate().rev() {
             if attempt(index)?.is_ok() {
                 return Err(bad_option(key, value.as_deref(), cause));
@@ -54,14 +59,17 @@ impl Mount {
         Err(Error::Unmountable { filesystem, device: device.to_string(), cause })
     }
 
-    /// Fails if the filesystem does not know one of the options. Whether they suit each other takes a real mount.
+    /// Fails if the filesystem does not know one of the options. Whether they suit each other takes
+    /// a real mount.
     pub fn check_options(filesystem: Filesystem, options: &MountOptions) -> Result<()> {
         let context = open_context(filesystem)?;
-        let explain = |errno: Errno| context_errors(&context).next().unwrap_or_else(|| errno.to_string());
+        let explain =
+            |errno: Errno| context_errors(&context).next().unwrap_or_else(|| errno.to_string());
         set_options(&context, &options.filesystem, explain)
     }
 
-    /// Tries the first `count` filesystem options. The inner error is the kernel's reason for refusing.
+    /// Tries the first `count` filesystem options. The inner error is the kernel's reason for
+    /// refusing.
     fn create(
         filesystem: Filesystem,
         device: &Disk,
@@ -71,11 +79,13 @@ impl Mount {
         let context = open_context(filesystem)?;
         let log = KernelLog::from_now();
         let explain = |errno: Errno| {
-            let lines: Vec<_> = context_errors(&context).chain(log.complaints(&device.name)).collect();
+            let lines: Vec<_> =
+                context_errors(&context).chain(log.complaints(&device.name)).collect();
             if lines.is_empty() { errno.to_string() } else { lines.join("; ") }
         };
 
-        api::fsconfig_set_string(&context, "source", device.to_string()).doing("name the device to mount")?;
+        api::fsconfig_set_string(&context, "source", device.to_string())
+            .doing("name the device to mount")?;
         if options.is_read_only() {
             api::fsconfig_set_flag(&context, "ro").doing("ask for a read-only mount")?;
         }
@@ -104,18 +114,25 @@ impl Mount {
     }
 
     fn ask_kernel(&self) -> std::io::Result<Option<Source>> {
-        let status = rustix::fs::statx(&self.0, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE)?;
+        let status = rustix::fs::statx(
+            &self.0,
+            "",
+            AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC,
+            StatxFlags::TYPE,
+        )?;
         if !status.stx_attributes.contains(StatxAttributes::MOUNT_ROOT) {
             return Ok(None);
         }
         let kind = FileType::from_raw_mode(status.stx_mode.into());
         if kind == FileType::BlockDevice {
             let name = device_name(status.stx_rdev_major, status.stx_rdev_minor);
-            let known = |name: String| LoopNumber::beneath(&name).map_or(Source::Other, device_node);
+            let known =
+                |name: String| LoopNumber::beneath(&name).map_or(Source::Other, device_node);
             return Ok(Some(name.map_or(Source::DeadDevice, known)));
         }
         let number = if status.stx_dev_major != 0 {
-            device_name(status.stx_dev_major, status.stx_dev_minor).and_then(|name| LoopNumber::beneath(&name))
+            device_name(status.stx_dev_major, status.stx_dev_minor)
+                .and_then(|name| LoopNumber::beneath(&name))
         } else if kind == FileType::Directory && self.is_btrfs()? {
             // btrfs reports a made-up device number.
             let id = sys::btrfs_id(&self.open_root()?)?;
@@ -128,11 +145,13 @@ impl Mount {
     }
 
     fn is_btrfs(&self) -> std::io::Result<bool> {
-        Ok(nix::sys::statfs::fstatfs(&self.0)?.filesystem_type() == nix::sys::statfs::BTRFS_SUPER_MAGIC)
+        Ok(nix::sys::statfs::fstatfs(&self.0)?.filesystem_type()
+            == nix::sys::statfs::BTRFS_SUPER_MAGIC)
     }
 
     fn open_root(&self) -> std::io::Result<File> {
-        Ok(rustix::fs::openat(&self.0, ".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?.into())
+        Ok(rustix::fs::openat(&self.0, ".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?
+            .into())
     }
 
     /// The filesystem's top directory, open for ioctls.
@@ -156,11 +175,16 @@ impl Mount {
 
     /// A private view that can write, if the filesystem itself can.
     pub(super) fn writable_view(&self) -> Result<Self> {
-        self.bind(&MountOptions { clear: MountAttrFlags::MOUNT_ATTR_RDONLY, ..MountOptions::default() })
+        self.bind(&MountOptions {
+            clear: MountAttrFlags::MOUNT_ATTR_RDONLY,
+            ..MountOptions::default()
+        })
     }
 
     fn clone_of(original: impl AsFd, options: &MountOptions) -> Result<Self> {
-        let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_EMPTY_PATH;
+        let flags = OpenTreeFlags::OPEN_TREE_CLONE
+            | OpenTreeFlags::OPEN_TREE_CLOEXEC
+            | OpenTreeFlags::AT_EMPTY_PATH;
         let clone = api::open_tree(original, "", flags).doing("make a bind mount")?;
         sys::mount_setattr(&clone, options.set, options.clear).doing("set mount flags")?;
         Ok(Self(clone))
@@ -168,14 +192,16 @@ impl Mount {
 
     pub fn attach(self, path: &Path) -> Result<()> {
         let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
-        Ok(api::move_mount(&self.0, "", CWD, path, flags).doing(format_args!("mount at {path:?}"))?)
+        Ok(api::move_mount(&self.0, "", CWD, path, flags)
+            .doing(format_args!("mount at {path:?}"))?)
     }
 
     pub fn statistics(&self) -> Result<rustix::fs::StatVfs> {
         Ok(rustix::fs::fstatvfs(&self.0).doing("read the filesystem's usage")?)
     }
 
-    /// Makes xfs and ext4 fail all I/O from now on, and write nothing more. btrfs cannot be asked to.
+    /// Makes xfs and ext4 fail all I/O from now on, and write nothing more. btrfs cannot be asked
+    /// to.
     pub fn shut_down(&self) {
         _ = self.open_root().map(|root| sys::shut_down(&root));
     }
@@ -183,7 +209,9 @@ impl Mount {
     /// A filesystem that has shut down fails even a question that it could answer from memory.
     pub fn has_shut_down(&self) -> bool {
         let ask = |root| Ok(rustix::fs::fgetxattr(root, "trusted.bowline", &mut [0u8; 0])?);
-        self.open_root().and_then(ask).is_err_and(|error| Errno::from_io_error(&error) == Some(Errno::IO))
+        self.open_root()
+            .and_then(ask)
+            .is_err_and(|error| Errno::from_io_error(&error) == Some(Errno::IO))
     }
 
     pub fn is_read_only(&self) -> Result<bool> {
@@ -200,7 +228,11 @@ fn context_errors(context: &File) -> impl Iterator<Item = String> {
     kernel_log::messages(context).filter_map(|line| Some(line.strip_prefix("e ")?.to_owned()))
 }
 
-fn set_options(context: &File, options: &[(String, Option<String>)], explain: impl Fn(Errno) -> String) -> Result<()> {
+fn set_options(
+    context: &File,
+    options: &[(String, Option<String>)],
+    explain: impl Fn(Errno) -> String,
+) -> Result<()> {
     options.iter().try_for_each(|(key, value)| {
         let set = match value {
             Some(value) => api::fsconfig_set_string(context, key, value),
@@ -216,7 +248,9 @@ pub fn unmount(path: &Path) -> Result<()> {
         Err(Errno::BUSY) => Ok(None),
         unmounted => unmounted.map(Some),
     };
-    patiently(attempt).doing(format_args!("unmount {path:?}"))?.ok_or_else(|| Error::MountInUse(path.into()))
+    patiently(attempt)
+        .doing(format_args!("unmount {path:?}"))?
+        .ok_or_else(|| Error::MountInUse(path.into()))
 }
 
 /// Takes a mount off its path, whoever is still using it.
@@ -235,7 +269,13 @@ fn source_in_table(path: &Path) -> Result<Option<Source>> {
 
 /// The kernel's name for a device. A loop device's minor number is not always its N.
 fn device_name(major: u32, minor: u32) -> Option<String> {
-    Some(fs::read_link(format!("/sys/dev/block/{major}:{minor}")).ok()?.file_name()?.to_str()?.into())
+    Some(
+        fs::read_link(format!("/sys/dev/block/{major}:{minor}"))
+            .ok()?
+            .file_name()?
+            .to_str()?
+            .into(),
+    )
 }
 
 fn device_node(number: LoopNumber) -> Source {
@@ -243,5 +283,8 @@ fn device_node(number: LoopNumber) -> Source {
 }
 
 fn bad_option(key: &str, value: Option<&str>, problem: String) -> Error {
-    Error::BadMountOption { option: value.map_or_else(|| key.into(), |value| format!("{key}={value}")), problem }
+    Error::BadMountOption {
+        option: value.map_or_else(|| key.into(), |value| format!("{key}={value}")),
+        problem,
+    }
 }

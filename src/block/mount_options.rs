@@ -83,12 +83,16 @@ impl MountOptions {
     }
 
     fn add(&mut self, option: &str) -> Result<(), &'static str> {
-        let (key, value) = option.split_once('=').map_or((option, None), |(key, value)| (key, Some(value.trim())));
+        let (key, value) =
+            option.split_once('=').map_or((option, None), |(key, value)| (key, Some(value.trim())));
         let key = key.trim().to_ascii_lowercase();
         if option.matches('"').count() % 2 == 1 {
             return Err("its quote is never closed");
         }
-        if key.len() > LONGEST || value.is_some_and(|value| value.len() > LONGEST) || option.contains('\0') {
+        if key.len() > LONGEST
+            || value.is_some_and(|value| value.len() > LONGEST)
+            || option.contains('\0')
+        {
             return Err("the kernel takes at most 255 bytes, and no NUL");
         }
         match (key.as_str(), value) {
@@ -96,25 +100,40 @@ impl MountOptions {
             ("nosuid" | "suid", None) => self.turn(Attr::MOUNT_ATTR_NOSUID, key == "nosuid"),
             ("nodev" | "dev", None) => self.turn(Attr::MOUNT_ATTR_NODEV, key == "nodev"),
             ("noexec" | "exec", None) => self.turn(Attr::MOUNT_ATTR_NOEXEC, key == "noexec"),
-            ("nodiratime" | "diratime", None) => self.turn(Attr::MOUNT_ATTR_NODIRATIME, key == "nodiratime"),
-            ("nosymfollow" | "symfollow", None) => self.turn(Attr::MOUNT_ATTR_NOSYMFOLLOW, key == "nosymfollow"),
+            ("nodiratime" | "diratime", None) => {
+                self.turn(Attr::MOUNT_ATTR_NODIRATIME, key == "nodiratime")
+            }
+            ("nosymfollow" | "symfollow", None) => {
+                self.turn(Attr::MOUNT_ATTR_NOSYMFOLLOW, key == "nosymfollow")
+            }
             ("noatime", None) => self.access_times(Attr::MOUNT_ATTR_NOATIME),
             ("strictatime", None) => self.access_times(Attr::MOUNT_ATTR_STRICTATIME),
             ("relatime" | "atime", None) => self.access_times(Attr::MOUNT_ATTR_RELATIME),
-            ("owner" | "group", None) => self.turn(Attr::MOUNT_ATTR_NOSUID | Attr::MOUNT_ATTR_NODEV, true),
+            ("owner" | "group", None) => {
+                self.turn(Attr::MOUNT_ATTR_NOSUID | Attr::MOUNT_ATTR_NODEV, true)
+            }
             ("user" | "users", None) => {
-                self.turn(Attr::MOUNT_ATTR_NOSUID | Attr::MOUNT_ATTR_NODEV | Attr::MOUNT_ATTR_NOEXEC, true);
+                self.turn(
+                    Attr::MOUNT_ATTR_NOSUID | Attr::MOUNT_ATTR_NODEV | Attr::MOUNT_ATTR_NOEXEC,
+                    true,
+                );
             }
             // These speak to mount(8) or systemd, or restate a default.
             ("defaults" | "auto" | "noauto" | "nofail" | "_netdev" | "nouser" | "comment", _) => {}
-            ("silent" | "loud" | "iversion" | "noiversion" | "norelatime" | "nostrictatime", None) => {}
+            (
+                "silent" | "loud" | "iversion" | "noiversion" | "norelatime" | "nostrictatime",
+                None,
+            ) => {}
             (key, _) if key.starts_with("x-") => {}
             ("source" | "device" | "logdev" | "rtdev" | "journal_dev" | "journal_path", _) => {
                 return Err("a volume cannot use another device");
             }
             ("subvol" | "subvolid", _) => return Err("a volume is always mounted whole"),
-            ("bind" | "rbind" | "move" | "remount" | "loop", _) => return Err("the driver decides how to mount"),
-            // mount(8) does the same: without SELinux a label means nothing, and the kernel would refuse it.
+            ("bind" | "rbind" | "move" | "remount" | "loop", _) => {
+                return Err("the driver decides how to mount");
+            }
+            // mount(8) does the same: without SELinux a label means nothing, and the kernel would
+            // refuse it.
             ("context" | "fscontext" | "defcontext" | "rootcontext", Some(_)) if !*HAS_SELINUX => {
                 tracing::warn!(option, "this kernel runs no SELinux, so the label is not applied");
             }
@@ -138,7 +157,9 @@ impl MountOptions {
 /// Until a policy is loaded every process is labelled `kernel`, and labels are refused.
 static HAS_SELINUX: LazyLock<bool> = LazyLock::new(|| {
     let read = |path| std::fs::read_to_string(path).unwrap_or_default();
-    cfg!(test) || (read("/proc/filesystems").contains("selinuxfs") && read("/proc/self/attr/current").contains(':'))
+    cfg!(test)
+        || (read("/proc/filesystems").contains("selinuxfs")
+            && read("/proc/self/attr/current").contains(':'))
 });
 
 #[cfg(test)]
@@ -151,7 +172,9 @@ mod tests {
 
     #[test]
     fn a_quoted_label_keeps_its_commas() {
-        let options = parse(&[r#"noatime, context="system_u:object_r:container_file_t:s0:c1,c2",Discard"#]).unwrap();
+        let options =
+            parse(&[r#"noatime, context="system_u:object_r:container_file_t:s0:c1,c2",Discard"#])
+                .unwrap();
         let label = Some("system_u:object_r:container_file_t:s0:c1,c2".into());
         assert_eq!(options.filesystem, [("context".into(), label), ("discard".into(), None)]);
         assert_eq!(options.set, Attr::MOUNT_ATTR_NOATIME);
@@ -160,7 +183,10 @@ mod tests {
     #[test]
     fn the_last_word_wins() {
         let options = parse(&["ro,noatime", "users", "rw,exec,strictatime"]).unwrap();
-        assert_eq!(options.set, Attr::MOUNT_ATTR_NOSUID | Attr::MOUNT_ATTR_NODEV | Attr::MOUNT_ATTR_STRICTATIME);
+        assert_eq!(
+            options.set,
+            Attr::MOUNT_ATTR_NOSUID | Attr::MOUNT_ATTR_NODEV | Attr::MOUNT_ATTR_STRICTATIME
+        );
     }
 
     #[test]

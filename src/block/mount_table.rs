@@ -28,8 +28,11 @@ impl Entry {
     }
 
     pub fn loop_device(&self) -> Option<LoopNumber> {
-        let name =
-            if self.is_device_node() { self.root.to_str()? } else { self.source.to_str()?.strip_prefix("/dev")? };
+        let name = if self.is_device_node() {
+            self.root.to_str()?
+        } else {
+            self.source.to_str()?.strip_prefix("/dev")?
+        };
         LoopNumber::beneath(name.strip_prefix('/')?.trim_end_matches("//deleted"))
     }
 }
@@ -47,7 +50,9 @@ pub(super) fn read(process: &Path) -> Result<Vec<Entry>, OsError> {
 fn parse(line: &[u8]) -> Option<Entry> {
     let fields: Vec<_> = line.split(|&byte| byte == b' ').collect();
     let [id, _, _, root, point, flags, rest @ ..] = fields.as_slice() else { return None };
-    let [filesystem, source, options, ..] = rest.split(|field| *field == b"-").nth(1)? else { return None };
+    let [filesystem, source, options, ..] = rest.split(|field| *field == b"-").nth(1)? else {
+        return None;
+    };
     Some(Entry {
         id: str::from_utf8(id).ok()?.parse().ok()?,
         root: unescape(root),
@@ -65,7 +70,9 @@ fn unescape(field: &[u8]) -> PathBuf {
     let mut path = pieces.next().unwrap_or_default().to_vec();
     for piece in pieces {
         let (digits, rest) = piece.split_at(piece.len().min(3));
-        path.extend(str::from_utf8(digits).ok().and_then(|digits| u8::from_str_radix(digits, 8).ok()));
+        path.extend(
+            str::from_utf8(digits).ok().and_then(|digits| u8::from_str_radix(digits, 8).ok()),
+        );
         path.extend(rest);
     }
     OsString::from_vec(path).into()
@@ -77,7 +84,9 @@ mod tests {
 
     #[test]
     fn paths_are_unescaped_and_devices_found() {
-        let entry = parse(br"7 1 7:9 / /a\040b\134c ro,noatime shared:1 master:2 - xfs /dev/loop9 rw").unwrap();
+        let entry =
+            parse(br"7 1 7:9 / /a\040b\134c ro,noatime shared:1 master:2 - xfs /dev/loop9 rw")
+                .unwrap();
         assert_eq!(entry.point.to_str(), Some(r"/a b\c"));
         assert_eq!(entry.loop_device(), Some(LoopNumber(9)));
         let node = parse(b"8 1 0:5 /loop12//deleted /raw rw - devtmpfs udev rw").unwrap();

@@ -12,6 +12,7 @@ pub fn signature(image: &File) -> Result<Option<String>> {
     if !matches!(output.status.code(), Some(0 | NOTHING_FOUND)) {
         return Err(BLKID.failure(output));
     }
-    let field = |key: &str| output.text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix('='));
+    let field =
+        |key: &str| output.text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix('='));
     Ok(field("TYPE").or(field("PTTYPE")).map(Into::into))
 }

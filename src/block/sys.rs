@@ -4,8 +4,8 @@ use std::mem::zeroed;
 use std::os::fd::{AsFd, AsRawFd};
 
 use linux_raw_sys::btrfs::{
-    BTRFS_EXTENT_DATA_KEY, btrfs_ioctl_dev_info_args, btrfs_ioctl_fs_info_args, btrfs_ioctl_search_args,
-    btrfs_ioctl_vol_args,
+    BTRFS_EXTENT_DATA_KEY, btrfs_ioctl_dev_info_args, btrfs_ioctl_fs_info_args,
+    btrfs_ioctl_search_args, btrfs_ioctl_vol_args,
 };
 use linux_raw_sys::general::{file_dedupe_range_info, fsxattr, mount_attr};
 use linux_raw_sys::loop_device::{self as lo, loop_config, loop_info64};
@@ -98,13 +98,18 @@ pub fn loop_remove(control: &impl AsFd, number: u32) -> nix::Result<()> {
     unsafe { raw::loop_remove(raw_fd(control), number.cast_signed()) }.map(drop)
 }
 
-pub fn loop_configure(device: &impl AsFd, backing: &impl AsFd, mapping: Mapping, flags: u32) -> nix::Result<()> {
+pub fn loop_configure(
+    device: &impl AsFd,
+    backing: &impl AsFd,
+    mapping: Mapping,
+    flags: u32,
+) -> nix::Result<()> {
     // SAFETY: the struct holds only integers, for which zero is valid.
     let mut config: loop_config = unsafe { zeroed() };
     config.fd = raw_fd(backing).cast_unsigned();
     config.block_size = mapping.sector_size;
-    // Before 5.19 the limit in sysfs does not stop discards, but up to 5.15 a key does, even with no
-    // cipher to use it. Later kernels ignore it.
+    // Before 5.19 the limit in sysfs does not stop discards, but up to 5.15 a key does, even with
+    // no cipher to use it. Later kernels ignore it.
     config.info.lo_encrypt_key_size = (!mapping.discard).into();
     config.info.lo_flags = flags;
     config.info.lo_sizelimit = mapping.owner.map_or(0, |owner| owner.0);
@@ -159,9 +164,14 @@ pub fn set_file_attributes(file: &impl AsFd, attributes: &fsxattr) -> nix::Resul
     unsafe { raw::set_file_attributes(raw_fd(file), attributes) }.map(drop)
 }
 
-/// Returns `target` the blocks that `source` has at the same offset, if both hold the same bytes there.
-/// Returns whether they did.
-pub fn deduplicate(source: &impl AsFd, target: &impl AsFd, offset: u64, length: u64) -> nix::Result<bool> {
+/// Returns `target` the blocks that `source` has at the same offset, if both hold the same bytes
+/// there. Returns whether they did.
+pub fn deduplicate(
+    source: &impl AsFd,
+    target: &impl AsFd,
+    offset: u64,
+    length: u64,
+) -> nix::Result<bool> {
     let destination = file_dedupe_range_info {
         dest_fd: raw_fd(target).into(),
         dest_offset: offset,
@@ -169,8 +179,10 @@ pub fn deduplicate(source: &impl AsFd, target: &impl AsFd, offset: u64, length: 
         status: 0,
         reserved: 0,
     };
-    let mut request = Deduplication { offset, length, destinations: 1, _reserved: [0; 3], destination };
-    // SAFETY: `request` has the layout that this ioctl reads and fills, with the one destination that it declares.
+    let mut request =
+        Deduplication { offset, length, destinations: 1, _reserved: [0; 3], destination };
+    // SAFETY: `request` has the layout that this ioctl reads and fills, with the one destination
+    // that it declares.
     unsafe { raw::deduplicate(raw_fd(source), &mut request) }?;
     match request.destination.status {
         errno @ ..0 => Err(Errno::from_raw(-errno)),
@@ -180,18 +192,25 @@ pub fn deduplicate(source: &impl AsFd, target: &impl AsFd, offset: u64, length: 
 
 pub fn xfs_reserve(file: &impl AsFd) -> nix::Result<XfsReserve> {
     let mut reserve = XfsReserve::default();
-    // SAFETY: the request number encodes the size of `reserve`, so the kernel writes no more than that.
+    // SAFETY: the request number encodes the size of `reserve`, so the kernel writes no more than
+    // that.
     unsafe { raw::xfs_reserve(raw_fd(file), &mut reserve) }.map(|_| reserve)
 }
 
 pub fn xfs_set_reserve(file: &impl AsFd, blocks: u64) -> nix::Result<()> {
     let mut reserve = XfsReserve { blocks, available_blocks: 0 };
-    // SAFETY: the request number encodes the size of `reserve`, so the kernel touches no more than that.
+    // SAFETY: the request number encodes the size of `reserve`, so the kernel touches no more than
+    // that.
     unsafe { raw::xfs_set_reserve(raw_fd(file), &mut reserve) }.map(drop)
 }
 
-/// The next few extent items of an inode from `offset` on: how many, and their bytes, each after its header.
-pub fn btrfs_extent_items(file: &impl AsFd, inode: u64, offset: u64) -> nix::Result<(u32, Vec<u8>)> {
+/// The next few extent items of an inode from `offset` on: how many, and their bytes, each after
+/// its header.
+pub fn btrfs_extent_items(
+    file: &impl AsFd,
+    inode: u64,
+    offset: u64,
+) -> nix::Result<(u32, Vec<u8>)> {
     // SAFETY: the struct holds only integers, for which zero is valid.
     let mut search: btrfs_ioctl_search_args = unsafe { zeroed() };
     search.key.min_objectid = inode;
@@ -235,7 +254,8 @@ pub fn shut_down(root: &impl AsFd) -> nix::Result<()> {
 
 pub fn xfs_geometry(root: &impl AsFd) -> nix::Result<XfsGeometry> {
     let mut geometry = XfsGeometry::default();
-    // SAFETY: the request number encodes the size of `geometry`, so the kernel writes no more than that.
+    // SAFETY: the request number encodes the size of `geometry`, so the kernel writes no more than
+    // that.
     unsafe { raw::xfs_geometry(raw_fd(root), &mut geometry) }.map(|_| geometry)
 }
 
@@ -270,8 +290,8 @@ pub fn btrfs_size(root: &impl AsFd) -> nix::Result<u64> {
     }
 }
 
-/// Returns false if another exclusive operation, such as a balance, is in the way. The kernel reports that
-/// as a positive number, and not as an error.
+/// Returns false if another exclusive operation, such as a balance, is in the way. The kernel
+/// reports that as a positive number, and not as an error.
 pub fn btrfs_grow(root: &impl AsFd) -> nix::Result<bool> {
     let mut request = btrfs_ioctl_vol_args { fd: 0, name: [0; _] };
     for (slot, byte) in request.name.iter_mut().zip(*b"max") {
@@ -281,10 +301,19 @@ pub fn btrfs_grow(root: &impl AsFd) -> nix::Result<bool> {
     unsafe { raw::btrfs_resize(raw_fd(root), &request) }.map(|obstacle| obstacle == 0)
 }
 
-pub fn mount_setattr(mount: &impl AsFd, set: MountAttrFlags, clear: MountAttrFlags) -> nix::Result<()> {
-    let change =
-        mount_attr { attr_set: set.bits().into(), attr_clr: clear.bits().into(), propagation: 0, userns_fd: 0 };
-    // SAFETY: both pointers outlive the call, which only reads them, and the size is that of `change`.
+pub fn mount_setattr(
+    mount: &impl AsFd,
+    set: MountAttrFlags,
+    clear: MountAttrFlags,
+) -> nix::Result<()> {
+    let change = mount_attr {
+        attr_set: set.bits().into(),
+        attr_clr: clear.bits().into(),
+        propagation: 0,
+        userns_fd: 0,
+    };
+    // SAFETY: both pointers outlive the call, which only reads them, and the size is that of
+    // `change`.
     let result = unsafe {
         let size = size_of_val(&change);
         libc::syscall(

@@ -39,21 +39,35 @@ impl PodCgroup {
 
     /// Fails if these limits could not be enforced.
     pub fn check(&self, limits: Limits) -> Result<()> {
-        if limits.is_none() || self.file().is_some() { Ok(()) } else { Err(Error::NoIoController(self.0.clone())) }
+        if limits.is_none() || self.file().is_some() {
+            Ok(())
+        } else {
+            Err(Error::NoIoController(self.0.clone()))
+        }
     }
 
-    /// On an encrypted device they go on the mapping. Below that, most kernels no longer know whose a write is.
+    /// On an encrypted device they go on the mapping. Below that, most kernels no longer know whose
+    /// a write is.
     pub fn set(&self, device: LoopNumber, limits: Limits) -> Result<()> {
         self.check(limits)?;
-        let (Some(file), Some(numbers)) = (self.file(), device.top_attribute("dev")) else { return Ok(()) };
+        let (Some(file), Some(numbers)) = (self.file(), device.top_attribute("dev")) else {
+            return Ok(());
+        };
         // A write stalls the device, and gives it a throttle that costs a little on every request.
-        let is_listed = |text: String| text.lines().any(|line| line.split(' ').next() == Some(&numbers));
-        if limits.is_none() && !is_listed(fs::read_to_string(&file).doing(format_args!("read {file:?}"))?) {
+        let is_listed =
+            |text: String| text.lines().any(|line| line.split(' ').next() == Some(&numbers));
+        if limits.is_none()
+            && !is_listed(fs::read_to_string(&file).doing(format_args!("read {file:?}"))?)
+        {
             return Ok(());
         }
-        let [riops, wiops, rbps, wbps] =
-            [limits.read_iops, limits.write_iops, limits.read_bytes_per_second, limits.write_bytes_per_second]
-                .map(|limit| if limit == 0 { "max".into() } else { limit.to_string() });
+        let [riops, wiops, rbps, wbps] = [
+            limits.read_iops,
+            limits.write_iops,
+            limits.read_bytes_per_second,
+            limits.write_bytes_per_second,
+        ]
+        .map(|limit| if limit == 0 { "max".into() } else { limit.to_string() });
         let line = format!("{numbers} riops={riops} wiops={wiops} rbps={rbps} wbps={wbps}");
         Ok(fs::write(&file, line).doing(format_args!("set the limits of {device} in {file:?}"))?)
     }

@@ -53,17 +53,24 @@ pub struct Tool {
     class: Class,
 }
 
-pub const MKFS_XFS: Tool = Tool { program: "mkfs.xfs", package: "xfsprogs", class: Class::Formatter };
-pub const MKFS_EXT4: Tool = Tool { program: "mkfs.ext4", package: "e2fsprogs", class: Class::Formatter };
-pub const MKFS_BTRFS: Tool = Tool { program: "mkfs.btrfs", package: "btrfs-progs", class: Class::Formatter };
-pub const BTRFSTUNE: Tool = Tool { program: "btrfstune", package: "btrfs-progs", class: Class::Formatter };
+pub const MKFS_XFS: Tool =
+    Tool { program: "mkfs.xfs", package: "xfsprogs", class: Class::Formatter };
+pub const MKFS_EXT4: Tool =
+    Tool { program: "mkfs.ext4", package: "e2fsprogs", class: Class::Formatter };
+pub const MKFS_BTRFS: Tool =
+    Tool { program: "mkfs.btrfs", package: "btrfs-progs", class: Class::Formatter };
+pub const BTRFSTUNE: Tool =
+    Tool { program: "btrfstune", package: "btrfs-progs", class: Class::Formatter };
 pub const E2FSCK: Tool = Tool { program: "e2fsck", package: "e2fsprogs", class: Class::Checker };
-pub const RESIZE2FS: Tool = Tool { program: "resize2fs", package: "e2fsprogs", class: Class::Checker };
+pub const RESIZE2FS: Tool =
+    Tool { program: "resize2fs", package: "e2fsprogs", class: Class::Checker };
 pub const TUNE2FS: Tool = Tool { program: "tune2fs", package: "e2fsprogs", class: Class::Checker };
-pub const XFS_REPAIR: Tool = Tool { program: "xfs_repair", package: "xfsprogs", class: Class::Checker };
+pub const XFS_REPAIR: Tool =
+    Tool { program: "xfs_repair", package: "xfsprogs", class: Class::Checker };
 pub const BTRFS: Tool = Tool { program: "btrfs", package: "btrfs-progs", class: Class::Checker };
 pub const BLKID: Tool = Tool { program: "blkid", package: "util-linux", class: Class::Formatter };
-pub const CRYPTSETUP: Tool = Tool { program: "cryptsetup", package: "cryptsetup", class: Class::Mapper };
+pub const CRYPTSETUP: Tool =
+    Tool { program: "cryptsetup", package: "cryptsetup", class: Class::Mapper };
 /// The same, when it is given a passphrase.
 pub const KEY_DERIVER: Tool = Tool { class: Class::KeyDeriver, ..CRYPTSETUP };
 pub const CP: Tool = Tool { program: "cp", package: "coreutils", class: Class::Copier };
@@ -80,7 +87,8 @@ impl Output {
     /// The start of what the program said, on one line and without its usage text.
     pub fn summary(&self) -> String {
         let lines = self.text.lines().map(str::trim).filter(|line| !line.is_empty());
-        let lines: Vec<_> = lines.take_while(|line| !line.to_lowercase().starts_with("usage:")).take(8).collect();
+        let lines: Vec<_> =
+            lines.take_while(|line| !line.to_lowercase().starts_with("usage:")).take(8).collect();
         format!("{:.2048}", lines.join("; "))
     }
 }

@@ -34,14 +34,17 @@ pub fn census(top: &File) -> io::Result<Census> {
     })
 }
 
-/// Starts reading small files, which `cp` would wait for one at a time. It stops before it could crowd the cache.
+/// Starts reading small files, which `cp` would wait for one at a time. It stops before it could
+/// crowd the cache.
 fn read_ahead(top: &File) {
     const SMALL: u64 = 256 * 1024;
     const MOST: u64 = 1 << 30;
     let mut total = 0;
     for entry in walk(top).flatten().filter(|entry| entry.file_type().is_file()) {
         let flags = nix::libc::O_NOATIME | nix::libc::O_NOFOLLOW | nix::libc::O_NONBLOCK;
-        let Ok(file) = File::options().read(true).custom_flags(flags).open(entry.path()) else { continue };
+        let Ok(file) = File::options().read(true).custom_flags(flags).open(entry.path()) else {
+            continue;
+        };
         _ = rustix::fs::fadvise(&file, 0, SMALL.try_into().ok(), rustix::fs::Advice::WillNeed);
         total += file.metadata().map_or(0, |found| found.len());
         if total > MOST {
@@ -54,6 +57,11 @@ fn read_ahead(top: &File) {
 pub fn copy(top: &File, into: &Mount) -> Result<()> {
     let root = into.root()?;
     // `--archive` alone passes over an xattr that it cannot copy.
-    let words = ["--archive", "--preserve=xattr", &format!("{}/.", path_of(top)), &format!("{}/", path_of(&root))];
+    let words = [
+        "--archive",
+        "--preserve=xattr",
+        &format!("{}/.", path_of(top)),
+        &format!("{}/", path_of(&root)),
+    ];
     together(|| read_ahead(top), || CP.run(&words)).1
 }

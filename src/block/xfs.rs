@@ -10,8 +10,8 @@ use super::extents::data_ranges;
 use super::{Result, sys};
 use crate::os::Context;
 
-/// Makes a write to a shared block take one new block. By default it takes 32, and holds on to the rest for minutes.
-/// On a folder, this sets what new files inherit.
+/// Makes a write to a shared block take one new block. By default it takes 32, and holds on to the
+/// rest for minutes. On a folder, this sets what new files inherit.
 pub fn copy_on_write_by_block(file: &File) -> Result<()> {
     let set = || {
         let block_size = sys::xfs_geometry(file)?.block_size;
@@ -32,18 +32,22 @@ pub fn copy_on_write_by_block(file: &File) -> Result<()> {
     Ok(set().doing("set the copy-on-write extent size")?)
 }
 
-/// Has xfs notice that a file shares no blocks any more. Until it does, direct I/O must come in whole blocks.
+/// Has xfs notice that a file shares no blocks any more. Until it does, direct I/O must come in
+/// whole blocks.
 pub fn clear_reflink_flag(file: &File) -> Result<()> {
-    // Unsharing any range checks the whole file. It also allocates the range, so one with data is taken.
+    // Unsharing any range checks the whole file. It also allocates the range, so one with data is
+    // taken.
     let clear = || {
-        let start = data_ranges(file, 0..u64::MAX).next().transpose()?.map_or(0, |range| range.start);
+        let start =
+            data_ranges(file, 0..u64::MAX).next().transpose()?.map_or(0, |range| range.start);
         let unshare = FallocateFlags::UNSHARE_RANGE | FallocateFlags::KEEP_SIZE;
         std::io::Result::Ok(rustix::fs::fallocate(file, unshare, start, 1)?)
     };
     Ok(clear().doing("unshare the image")?)
 }
 
-/// The blocks that a mounted xfs keeps back for updating extent maps once it is full. New data cannot take them.
+/// The blocks that a mounted xfs keeps back for updating extent maps once it is full. New data
+/// cannot take them.
 pub struct MapReserve {
     block_size: u64,
     /// What xfs keeps by itself.
@@ -53,7 +57,10 @@ pub struct MapReserve {
 impl MapReserve {
     pub fn of(file: &File) -> Result<Self> {
         let geometry = sys::xfs_geometry(file).doing("measure the xfs")?;
-        Ok(Self { block_size: geometry.block_size.into(), default_blocks: (geometry.data_blocks / 20).min(8192) })
+        Ok(Self {
+            block_size: geometry.block_size.into(),
+            default_blocks: (geometry.data_blocks / 20).min(8192),
+        })
     }
 
     /// Enough for `bytes` of extent maps, with half of the default left for other files.
@@ -65,8 +72,8 @@ impl MapReserve {
         sys::xfs_reserve(file).is_ok_and(|reserve| reserve.blocks == self.blocks_for(bytes))
     }
 
-    /// Sizes the reserve for `bytes` of extent maps, until the filesystem is next mounted. It grows by at most
-    /// `affordable` bytes, because xfs would take every free block to fill it.
+    /// Sizes the reserve for `bytes` of extent maps, until the filesystem is next mounted. It grows
+    /// by at most `affordable` bytes, because xfs would take every free block to fill it.
     pub fn hold(&self, file: &File, bytes: u64, affordable: u64) -> nix::Result<()> {
         let most = sys::xfs_reserve(file)?.blocks + affordable / self.block_size;
         sys::xfs_set_reserve(file, self.blocks_for(bytes).min(most))
@@ -79,11 +86,16 @@ impl MapReserve {
     }
 }
 
-/// The size of an allocation group, which mkfs fixes for good, or `None` if the device does not start like an xfs.
+/// The size of an allocation group, which mkfs fixes for good, or `None` if the device does not
+/// start like an xfs.
 pub fn group_size(device: &File) -> Result<Option<u64>> {
     let mut superblock = Buffer::default();
     superblock.read(device, &(0..4096)).doing("read the xfs superblock")?;
-    let field = |offset: usize| superblock[offset..offset + 4].iter().fold(0, |sum, &byte| sum << 8 | u64::from(byte));
-    let (block_size, blocks_in_group) = (field(4), field(84));
-    Ok(Some(block_size * blocks_in_group).filter(|size| superblock.starts_with(b"XFSB") && *size > 0))
+    let field = |offset: usize| {
+        superblock[offset..offset + 4].iter().fold(0, |sum, &byte| sum << 8 | u64::from(byte))
+    };
+    let block_size = field(4);
+    let blocks_in_group = field(84);
+    Ok(Some(block_size * blocks_in_group)
+        .filter(|size| superblock.starts_with(b"XFSB") && *size > 0))
 }

@@ -11,7 +11,9 @@ use crate::block::Filesystem;
 use crate::block::repair::Verdict;
 use crate::controller::admin::Repaired;
 use crate::controller::admin::proto::admin_client::AdminClient;
-use crate::controller::admin::proto::{ForceDetachRequest, OrphanRequest, RepairRequest, Report, RetireRequest};
+use crate::controller::admin::proto::{
+    ForceDetachRequest, OrphanRequest, RepairRequest, Report, RetireRequest,
+};
 use crate::csi::proto::ProbeRequest;
 use crate::csi::proto::identity_client::IdentityClient;
 use crate::node::{Description, Repair};
@@ -19,14 +21,18 @@ use crate::peer::for_bulk;
 
 impl EndpointFlag {
     pub(super) fn channel(&self) -> Outcome<Channel> {
-        Ok(for_bulk(Endpoint::try_from(format!("unix://{}", self.socket_path()?.display()))?).connect_lazy())
+        Ok(for_bulk(Endpoint::try_from(format!("unix://{}", self.socket_path()?.display()))?)
+            .connect_lazy())
     }
 
     pub(super) fn admin(&self) -> Outcome<AdminClient<Channel>> {
         Ok(AdminClient::new(self.channel()?).max_decoding_message_size(usize::MAX))
     }
 
-    pub(super) fn report<T: DeserializeOwned>(&self, outcome: Result<Response<Report>, Status>) -> Outcome<T> {
+    pub(super) fn report<T: DeserializeOwned>(
+        &self,
+        outcome: Result<Response<Report>, Status>,
+    ) -> Outcome<T> {
         Ok(serde_json::from_slice(&self.answer(outcome)?.json)?)
     }
 
@@ -53,7 +59,8 @@ pub struct ForceDetachFlags {
     /// The volume's id, its PV's name, or its claim as NAMESPACE/NAME
     volume: String,
 
-    /// The node to take it from [default: those that never confirmed a detach or, with none, all that hold it]
+    /// The node to take it from [default: those that never confirmed a detach or, with none, all
+    /// that hold it]
     #[arg(long)]
     node: Option<String>,
 
@@ -65,19 +72,22 @@ pub struct ForceDetachFlags {
     endpoint: EndpointFlag,
 }
 
-pub async fn force_detach(ForceDetachFlags { volume, node, yes, endpoint }: ForceDetachFlags) -> Outcome {
+pub async fn force_detach(
+    ForceDetachFlags { volume, node, yes, endpoint }: ForceDetachFlags,
+) -> Outcome {
     let request = ForceDetachRequest { volume, node: node.clone(), is_confirmed: yes };
     let reply = endpoint.answer(endpoint.admin()?.force_detach(request).await)?;
-    let (id, nodes) = (reply.id, reply.nodes.join(", "));
+    let id = reply.id;
+    let nodes = reply.nodes.join(", ");
     match (node, reply.nodes.is_empty(), yes) {
         (Some(node), true, _) => println!("node {node:?} does not hold {id}"),
         (None, true, _) => println!("no node holds {id}"),
         (_, false, true) => println!("detached {id} from {nodes}"),
         (_, false, false) => {
             return Err(format!(
-                "this would take {id} from {nodes}, and let another node write to it. A node that answers shuts the \
-                 volume down under its pods. One that does not must be off, or the volume may be corrupted. \
-                 Add --yes to go ahead"
+                "this would take {id} from {nodes}, and let another node write to it. A node that \
+                 answers shuts the volume down under its pods. One that does not must be off, or \
+                 the volume may be corrupted. Add --yes to go ahead"
             )
             .into());
         }
@@ -99,12 +109,17 @@ pub struct RetireFlags {
 }
 
 pub async fn retire(RetireFlags { pool, yes, endpoint }: RetireFlags) -> Outcome {
-    let reply =
-        endpoint.answer(endpoint.admin()?.retire(RetireRequest { pool: pool.clone(), is_confirmed: yes }).await)?;
-    let (pool, loss) = (pool.trim(), "it is out of reach, and whatever it still holds would count as deleted");
+    let reply = endpoint.answer(
+        endpoint.admin()?.retire(RetireRequest { pool: pool.clone(), is_confirmed: yes }).await,
+    )?;
+    let pool = pool.trim();
+    let loss = "it is out of reach, and whatever it still holds would count as deleted";
     if !yes {
         let state = if reply.is_reachable { "it is empty" } else { loss };
-        return Err(format!("this would stop all use of pool {pool}; {state}. Add --yes to go ahead").into());
+        return Err(format!(
+            "this would stop all use of pool {pool}; {state}. Add --yes to go ahead"
+        )
+        .into());
     }
     println!("retired pool {pool}");
     Ok(())
@@ -112,7 +127,8 @@ pub async fn retire(RetireFlags { pool, yes, endpoint }: RetireFlags) -> Outcome
 
 #[derive(Args)]
 pub struct OrphanFlags {
-    /// What `bowline check` named, a deleted volume that is still kept, or a copy that `bowline repair` kept
+    /// What `bowline check` named, a deleted volume that is still kept, or a copy that `bowline
+    /// repair` kept
     orphan: String,
 
     /// For a loop device, its node
@@ -146,7 +162,8 @@ pub struct RepairFlags {
     #[arg(long)]
     passphrase_stdin: bool,
 
-    /// Use the copy that a move left when its other end was lost, though it may lack the latest writes
+    /// Use the copy that a move left when its other end was lost, though it may lack the latest
+    /// writes
     #[arg(long)]
     yes: bool,
 
@@ -167,24 +184,34 @@ pub struct RepairFlags {
 }
 
 pub async fn repair(flags: RepairFlags) -> Outcome {
-    let RepairFlags { volume, passphrase_stdin, yes, block, filesystem, parameters, endpoint } = flags;
-    let description = Description { filesystem, is_raw: block, parameters: parameters.into_iter().collect() };
-    let passphrase = passphrase_stdin.then(|| std::io::read_to_string(std::io::stdin())).transpose()?;
+    let RepairFlags { volume, passphrase_stdin, yes, block, filesystem, parameters, endpoint } =
+        flags;
+    let description =
+        Description { filesystem, is_raw: block, parameters: parameters.into_iter().collect() };
+    let passphrase =
+        passphrase_stdin.then(|| std::io::read_to_string(std::io::stdin())).transpose()?;
     let request = RepairRequest {
         given: volume,
         is_confirmed: yes,
         description: serde_json::to_vec(&description)?.into(),
         secrets: passphrase.map(|text| ("passphrase".into(), text)).into_iter().collect(),
     };
-    let Repair { copy, verdict, transcript } = match endpoint.report(endpoint.admin()?.repair(request).await)? {
-        Repaired::Record(account) => return print(&account),
-        Repaired::Filesystem(repair) => repair,
-    };
+    let Repair { copy, verdict, transcript } =
+        match endpoint.report(endpoint.admin()?.repair(request).await)? {
+            Repaired::Record(account) => return print(&account),
+            Repaired::Filesystem(repair) => repair,
+        };
     transcript.lines().try_for_each(|line| print(&inert(&line.replace('\t', "    "))))?;
-    print(&format!("\nThe volume as it was before is kept as {copy}; `bowline remove-orphan` deletes that."))?;
+    print(&format!(
+        "\nThe volume as it was before is kept as {copy}; `bowline remove-orphan` deletes that."
+    ))?;
     match verdict {
         Verdict::Clean => print("Nothing was wrong with the filesystem."),
-        Verdict::Repaired => print("The filesystem is repaired. Files that lost their names are in lost+found."),
-        Verdict::StillDamaged => Err("the filesystem is still damaged; restore a snapshot, or export the copy".into()),
+        Verdict::Repaired => {
+            print("The filesystem is repaired. Files that lost their names are in lost+found.")
+        }
+        Verdict::StillDamaged => {
+            Err("the filesystem is still damaged; restore a snapshot, or export the copy".into())
+        }
     }
 }

@@ -27,11 +27,17 @@ pub async fn run(flags: CertsFlags) -> Outcome {
         println!("{} the Secrets {controller} and {node}", if made { "made" } else { "kept" });
         return Ok(());
     }
-    let folders = ["controller", "node"].map(|role| flags.folder.clone().unwrap_or_default().join(role));
-    if let Some(taken) = folders.iter().find(|folder| folder.read_dir().is_ok_and(|mut files| files.next().is_some())) {
-        return Err(
-            format!("{taken:?} is not empty; new certificates do not work with old ones, so use a new folder").into()
-        );
+    let folders =
+        ["controller", "node"].map(|role| flags.folder.clone().unwrap_or_default().join(role));
+    if let Some(taken) = folders
+        .iter()
+        .find(|folder| folder.read_dir().is_ok_and(|mut files| files.next().is_some()))
+    {
+        return Err(format!(
+            "{taken:?} is not empty; new certificates do not work with old ones, so use a \
+                new folder"
+        )
+        .into());
     }
     for (bundle, folder) in bundles.iter().zip(&folders) {
         certificates::write(bundle, folder)?;

@@ -45,7 +45,9 @@ enum Target {
 impl Target {
     fn open(path: &Path) -> Outcome<Self> {
         if path.as_os_str() == "-" && io::stdout().is_terminal() {
-            return Err("standard output is a terminal; redirect it, and give `kubectl exec` no -t".into());
+            return Err(
+                "standard output is a terminal; redirect it, and give `kubectl exec` no -t".into(),
+            );
         }
         if path.as_os_str() == "-" {
             return Ok(Self::Output(io::stdout().as_fd().try_clone_to_owned()?.into(), 0));
@@ -54,8 +56,8 @@ impl Target {
             return Err(format!("{path:?} exists; name a new file").into());
         }
         let path = std::path::absolute(path)?;
-        let draft =
-            NamedTempFile::with_suffix_in(".partial", path.with_file_name("")).doing(format_args!("write {path:?}"))?;
+        let draft = NamedTempFile::with_suffix_in(".partial", path.with_file_name(""))
+            .doing(format_args!("write {path:?}"))?;
         go_direct(draft.as_file());
         Ok(Self::File(draft, path, Buffer::default()))
     }
@@ -68,7 +70,8 @@ impl Target {
                 aligned.write(draft.as_file(), offset)
             }
             Self::Output(out, written) => {
-                let mut zeros = io::BufReader::with_capacity(1 << 16, io::repeat(0).take(offset - *written));
+                let mut zeros =
+                    io::BufReader::with_capacity(1 << 16, io::repeat(0).take(offset - *written));
                 *written = offset + data.len() as u64;
                 io::copy(&mut zeros, out).and_then(|_| out.write_all(data))
             }
@@ -85,7 +88,8 @@ impl Target {
 }
 
 pub async fn run(ExportFlags { image, target, folder, endpoint }: ExportFlags) -> Outcome {
-    let (mut target, bar) = (Target::open(&target)?, output::bar(&image, 0)?);
+    let mut target = Target::open(&target)?;
+    let bar = output::bar(&image, 0)?;
     let mut write = |offset, data: &[u8]| {
         bar.set_position(offset);
         Ok(target.write(offset, data).doing("write the image")?)
@@ -96,26 +100,47 @@ pub async fn run(ExportFlags { image, target, folder, endpoint }: ExportFlags) -
     };
     target.finish(record.size).doing("write the image")?;
     drop(bar);
-    let (size, sector_size) = (record.size, record.layout.sector_size);
-    let kind = record.filesystem().map_or("--block".into(), |filesystem| format!("--filesystem {filesystem}"));
-    let layout = if record.header.is_some() { "encrypted=true".into() } else { format!("sectorSize={sector_size}") };
-    eprintln!("exported {}; `bowline import` takes it with --size {size} {kind} -p {layout}", record.id);
+    let size = record.size;
+    let sector_size = record.layout.sector_size;
+    let kind = record
+        .filesystem()
+        .map_or("--block".into(), |filesystem| format!("--filesystem {filesystem}"));
+    let layout = if record.header.is_some() {
+        "encrypted=true".into()
+    } else {
+        format!("sectorSize={sector_size}")
+    };
+    eprintln!(
+        "exported {}; `bowline import` takes it with --size {size} {kind} -p {layout}",
+        record.id
+    );
     Ok(())
 }
 
 type Sink<'a> = &'a mut dyn FnMut(u64, &[u8]) -> Outcome;
 
-async fn from_server(endpoint: &EndpointFlag, given: String, bar: &ProgressBar, write: Sink<'_>) -> Outcome<Record> {
+async fn from_server(
+    endpoint: &EndpointFlag,
+    given: String,
+    bar: &ProgressBar,
+    write: Sink<'_>,
+) -> Outcome<Record> {
     let mut pieces = endpoint.answer(endpoint.admin()?.export(Subject { given }).await)?;
     let mut next = async || -> Outcome<Piece> {
-        Ok(pieces.message().await.map_err(|status| status.message().to_owned())?.ok_or("the image was cut off")?)
+        Ok(pieces
+            .message()
+            .await
+            .map_err(|status| status.message().to_owned())?
+            .ok_or("the image was cut off")?)
     };
     let record = Record::from_peer(&next().await?.record)?;
     bar.set_length(record.size);
     loop {
         match next().await? {
             last if last.data.is_empty() && last.offset == record.size => return Ok(record),
-            last if last.data.is_empty() => return Err("the volume grew meanwhile; try again".into()),
+            last if last.data.is_empty() => {
+                return Err("the volume grew meanwhile; try again".into());
+            }
             Piece { offset, data, .. } => write(offset, &data)?,
         }
     }
@@ -126,23 +151,37 @@ fn from_folder(folder: &Path, given: &str, bar: &ProgressBar, write: Sink) -> Ou
     for scope in [Scope::Volumes, Scope::Deleted, Scope::Snapshots] {
         if meant.is_empty() {
             meant.extend(
-                read_folder(folder, scope)?.iter().filter(|image| image.is_called(given)).map(|image| image.id),
+                read_folder(folder, scope)?
+                    .iter()
+                    .filter(|image| image.is_called(given))
+                    .map(|image| image.id),
             );
         }
     }
     let [id] = meant[..] else {
-        return Err(format!("{} images there are called {given:?}; name one by its id", meant.len()).into());
+        return Err(format!(
+            "{} images there are called {given:?}; name one by its id",
+            meant.len()
+        )
+        .into());
     };
     let reader = Reader::open(folder)?;
-    let (at_first, (record, image)) = (reader.generation(id)?, reader.image(id)?);
+    let at_first = reader.generation(id)?;
+    let (record, image) = reader.image(id)?;
     bar.set_length(record.size);
     go_direct(&image);
     let mut buffer = Buffer::default();
     for chunk in chunks(data_ranges(&image, 0..record.size), record.size) {
-        let chunk = chunk.and_then(|chunk| buffer.read(&image, &chunk).map(|()| chunk)).doing("read the image")?;
+        let chunk = chunk
+            .and_then(|chunk| buffer.read(&image, &chunk).map(|()| chunk))
+            .doing("read the image")?;
         if !is_zero(&buffer) {
             write(chunk.start, &buffer)?;
         }
     }
-    if reader.generation(id)? == at_first { Ok(record) } else { Err(pool::Error::Locked(id).into()) }
+    if reader.generation(id)? == at_first {
+        Ok(record)
+    } else {
+        Err(pool::Error::Locked(id).into())
+    }
 }

@@ -43,7 +43,8 @@ pub struct ControllerFlags {
     #[arg(long = "peer", env = "BOWLINE_PEER", value_name = "ADDR", value_delimiter = ',', value_parser = peer_address)]
     pub peers: Vec<String>,
 
-    /// In Kubernetes, let volumes follow their pods; this takes rights to label nodes and to watch pods
+    /// In Kubernetes, let volumes follow their pods; this takes rights to label nodes and to watch
+    /// pods
     #[arg(long, env = "BOWLINE_MOBILITY", conflicts_with = "peers", value_parser = BoolishValueParser::new())]
     pub mobility: bool,
 
@@ -57,12 +58,17 @@ pub struct ControllerFlags {
 }
 
 pub fn time(text: &str) -> Result<Duration, String> {
-    const LIMITS: std::ops::RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_secs(366 * 24 * 3600);
+    const LIMITS: std::ops::RangeInclusive<Duration> =
+        Duration::from_secs(1)..=Duration::from_secs(366 * 24 * 3600);
     if text.trim().ends_with('M') {
         return Err(format!("{text:?} could be minutes or months; write min or months"));
     }
-    let time = humantime::parse_duration(&text.trim().to_lowercase()).ok().filter(|time| LIMITS.contains(time));
-    time.ok_or_else(|| format!("{text:?} is not a time from a second to a year, such as 30s, 12h or 7d"))
+    let time = humantime::parse_duration(&text.trim().to_lowercase())
+        .ok()
+        .filter(|time| LIMITS.contains(time));
+    time.ok_or_else(|| {
+        format!("{text:?} is not a time from a second to a year, such as 30s, 12h or 7d")
+    })
 }
 
 impl EndpointFlag {
@@ -70,22 +76,27 @@ impl EndpointFlag {
         let endpoint = self.endpoint.clone().or_else(|| std::env::var("CSI_ENDPOINT").ok());
         let endpoint = endpoint.as_deref().unwrap_or(DEFAULT_ENDPOINT).trim();
         let path = match endpoint.split_once(':') {
-            Some((scheme, path)) if scheme.eq_ignore_ascii_case("unix") => path.strip_prefix("//").unwrap_or(path),
+            Some((scheme, path)) if scheme.eq_ignore_ascii_case("unix") => {
+                path.strip_prefix("//").unwrap_or(path)
+            }
             Some((scheme, _)) if !scheme.contains('/') => "",
             _ => endpoint,
         };
-        std::path::absolute(path).map_err(|_| format!("--endpoint {endpoint:?} is no Unix socket; write unix:///PATH"))
+        std::path::absolute(path)
+            .map_err(|_| format!("--endpoint {endpoint:?} is no Unix socket; write unix:///PATH"))
     }
 }
 
 #[derive(Args)]
 pub struct TlsFlags {
-    /// The folder with this role's ca.crt, tls.crt and tls.key; they are read again for each connection
+    /// The folder with this role's ca.crt, tls.crt and tls.key; they are read again for each
+    /// connection
     #[arg(long, env = "BOWLINE_TLS_DIR", value_name = "DIR")]
     pub tls_dir: PathBuf,
 }
 
-/// Also takes an IPv6 address and port with no brackets, which is all that a pod's variables can spell.
+/// Also takes an IPv6 address and port with no brackets, which is all that a pod's variables can
+/// spell.
 fn socket_address(text: &str) -> Result<SocketAddr, String> {
     let text = text.trim();
     let split = || {
@@ -93,11 +104,16 @@ fn socket_address(text: &str) -> Result<SocketAddr, String> {
         let host = if host.is_empty() { "0.0.0.0" } else { host };
         Some(SocketAddr::new(host.parse().ok()?, port.parse().ok()?))
     };
-    text.parse().ok().or_else(split).ok_or_else(|| "write IP:PORT, or :PORT for every address".into())
+    text.parse()
+        .ok()
+        .or_else(split)
+        .ok_or_else(|| "write IP:PORT, or :PORT for every address".into())
 }
 
 pub fn listen_address(text: &str) -> Result<SocketAddr, String> {
-    let bare = |problem| text.trim().parse().map(|ip| SocketAddr::new(ip, DEFAULT_PEER_PORT)).map_err(|_| problem);
+    let bare = |problem| {
+        text.trim().parse().map(|ip| SocketAddr::new(ip, DEFAULT_PEER_PORT)).map_err(|_| problem)
+    };
     socket_address(text).or_else(bare)
 }
 
@@ -105,8 +121,12 @@ fn peer_address(text: &str) -> Result<String, String> {
     let text = text.trim();
     match (text.parse::<IpAddr>(), text.rsplit_once(':')) {
         (Ok(ip), _) => Ok(SocketAddr::new(ip, DEFAULT_PEER_PORT).to_string()),
-        _ if text.is_empty() || text.contains(['/', ' ']) => Err("write HOST or HOST:PORT, with no scheme".into()),
+        _ if text.is_empty() || text.contains(['/', ' ']) => {
+            Err("write HOST or HOST:PORT, with no scheme".into())
+        }
         (_, None) => Ok(format!("{text}:{DEFAULT_PEER_PORT}")),
-        (_, Some((_, port))) => port.parse::<u16>().map(|_| text.into()).map_err(|_| format!("{port:?} is not a port")),
+        (_, Some((_, port))) => {
+            port.parse::<u16>().map(|_| text.into()).map_err(|_| format!("{port:?} is not a port"))
+        }
     }
 }

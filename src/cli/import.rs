@@ -31,7 +31,8 @@ pub struct ImportFlags {
     #[arg(long)]
     block: bool,
 
-    /// Take the source for a raw disk even if it looks like a qcow2, another container or an archive
+    /// Take the source for a raw disk even if it looks like a qcow2, another container or an
+    /// archive
     #[arg(long, requires = "block")]
     verbatim: bool,
 
@@ -55,7 +56,17 @@ pub fn parameter(text: &str) -> Result<(String, String), &'static str> {
 }
 
 pub async fn run(flags: ImportFlags) -> Outcome {
-    let ImportFlags { source, claim, size, block, verbatim, filesystem, parameters, manifest, endpoint } = flags;
+    let ImportFlags {
+        source,
+        claim,
+        size,
+        block,
+        verbatim,
+        filesystem,
+        parameters,
+        manifest,
+        endpoint,
+    } = flags;
     // The server reads the source itself, and so reaches this process's input by its path.
     let input = || format!("/proc/{}/fd/0", std::process::id()).into();
     let source = if source.as_os_str() == "-" { input() } else { std::path::absolute(source)? };
@@ -72,7 +83,10 @@ pub async fn run(flags: ImportFlags) -> Outcome {
     };
     let steps = match NodeAdminClient::new(endpoint.channel()?).import(request).await {
         Err(status) if status.code() == Code::Unimplemented => {
-            return Err("this is the controller; run it in the node plugin's pod, on the source's node".into());
+            return Err(
+                "this is the controller; run it in the node plugin's pod, on the source's node"
+                    .into(),
+            );
         }
         outcome => endpoint.answer(outcome)?,
     };

@@ -1,4 +1,5 @@
-//! Serves `/metrics`: what the process has counted, and how its pools, volumes and certificates are now.
+//! Serves `/metrics`: what the process has counted, and how its pools, volumes and certificates are
+//! now.
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
@@ -31,8 +32,12 @@ const POOL_GAUGES: [Series<PoolEntry>; 6] = [
     ("pool_up", "Whether the pool is in reach", |pool| Some(pool.space.is_some().into())),
     ("pool_size_bytes", "The size of its filesystem", |pool| Some(pool.space?.size)),
     ("pool_used_bytes", "What is used of its filesystem", |pool| Some(pool.space?.used)),
-    ("pool_reserved_bytes", "What is set aside for thick volumes", |pool| Some(pool.space?.reserved)),
-    ("pool_thin_promised_bytes", "The sizes of its thin volumes", |pool| Some(pool.space?.thin_promised)),
+    ("pool_reserved_bytes", "What is set aside for thick volumes", |pool| {
+        Some(pool.space?.reserved)
+    }),
+    ("pool_thin_promised_bytes", "The sizes of its thin volumes", |pool| {
+        Some(pool.space?.thin_promised)
+    }),
     ("pool_room_bytes", "What a new thick volume could have", |pool| Some(pool.space?.room)),
 ];
 
@@ -61,7 +66,8 @@ impl Scraped {
     /// Goes on for as long as the process lives.
     pub async fn serve_on(self, address: Option<SocketAddr>) -> Outcome {
         let Some(address) = address else { return Ok(()) };
-        let listener = TcpListener::bind(address).await.doing(format_args!("listen on {address}"))?;
+        let listener =
+            TcpListener::bind(address).await.doing(format_args!("listen on {address}"))?;
         tracing::info!(address = %listener.local_addr()?, "serving metrics");
         tokio::spawn(async move {
             loop {
@@ -70,9 +76,12 @@ impl Scraped {
                     continue;
                 };
                 let scraped = self.clone();
-                let service = hyper::service::service_fn(move |request| scraped.clone().answer(request));
+                let service =
+                    hyper::service::service_fn(move |request| scraped.clone().answer(request));
                 let mut server = http1::Builder::new();
-                tokio::spawn(server.timer(TokioTimer::new()).serve_connection(TokioIo::new(stream), service));
+                tokio::spawn(
+                    server.timer(TokioTimer::new()).serve_connection(TokioIo::new(stream), service),
+                );
             }
         });
         Ok(())
@@ -90,9 +99,14 @@ impl Scraped {
         };
         let mut registry = Registry::with_prefix("bowline");
         METRICS.register_in(&mut registry);
-        registry.register_collector(Box::new(Present { survey, expiry: self.tls.and_then(|tls| tls.expiry()) }));
+        registry.register_collector(Box::new(Present {
+            survey,
+            expiry: self.tls.and_then(|tls| tls.expiry()),
+        }));
         text::encode(response.body_mut(), &registry).expect("a string takes all that is written");
-        response.headers_mut().insert(header::CONTENT_TYPE, header::HeaderValue::from_static(OPEN_METRICS));
+        response
+            .headers_mut()
+            .insert(header::CONTENT_TYPE, header::HeaderValue::from_static(OPEN_METRICS));
         Ok(response)
     }
 }
@@ -111,8 +125,8 @@ fn of_pool(pool: &PoolEntry) -> Labels {
 
 /// The claim's are named as kubelet names them, so that series can be joined.
 fn of_volume(volume: &Entry) -> Labels {
-    let [node, namespace, claim] =
-        [&volume.node, &volume.namespace, &volume.claim].map(|text| text.clone().unwrap_or_default());
+    let [node, namespace, claim] = [&volume.node, &volume.namespace, &volume.claim]
+        .map(|text| text.clone().unwrap_or_default());
     let own = [("volume", volume.id.to_string()), ("node", node), ("pool", volume.pool.clone())];
     own.into_iter().chain([("namespace", namespace), ("persistentvolumeclaim", claim)]).collect()
 }
@@ -128,34 +142,59 @@ fn encode<M: EncodeMetric>(
 
 impl Collector for Present {
     fn encode(&self, mut encoder: DescriptorEncoder) -> std::fmt::Result {
-        let (Survey { pools, images, .. }, out) = (&self.survey, &mut encoder);
+        let Survey { pools, images, .. } = &self.survey;
+        let out = &mut encoder;
         for (name, help, read) in POOL_GAUGES {
-            let samples = pools.iter().filter_map(|pool| Some((of_pool(pool), ConstGauge::new(read(pool)?))));
+            let samples =
+                pools.iter().filter_map(|pool| Some((of_pool(pool), ConstGauge::new(read(pool)?))));
             encode(out, (name, help, MetricType::Gauge), samples)?;
         }
         for (name, help, read) in VOLUME_GAUGES {
-            let samples = images.iter().filter_map(|volume| Some((of_volume(volume), ConstGauge::new(read(volume)?))));
+            let samples = images
+                .iter()
+                .filter_map(|volume| Some((of_volume(volume), ConstGauge::new(read(volume)?))));
             encode(out, (name, help, MetricType::Gauge), samples)?;
         }
         for (name, help, read) in VOLUME_COUNTERS {
             let unit = if name.ends_with("seconds") { 1000.0 } else { 1.0 };
-            let sample = |volume| Some((of_volume(volume), ConstCounter::new(read(volume)? as f64 / unit)));
+            let sample =
+                |volume| Some((of_volume(volume), ConstCounter::new(read(volume)? as f64 / unit)));
             encode(out, (name, help, MetricType::Counter), images.iter().filter_map(sample))?;
         }
-        let ailing_pools: Vec<_> = pools.iter().map(|pool| (of_pool(pool), &pool.condition)).collect();
-        let ailing_volumes = images.iter().map(|volume| (of_volume(volume), &volume.condition)).collect();
-        for (name, all) in [("pool_unhealthy", ailing_pools), ("volume_unhealthy", ailing_volumes)] {
+        let ailing_pools: Vec<_> =
+            pools.iter().map(|pool| (of_pool(pool), &pool.condition)).collect();
+        let ailing_volumes =
+            images.iter().map(|volume| (of_volume(volume), &volume.condition)).collect();
+        for (name, all) in [("pool_unhealthy", ailing_pools), ("volume_unhealthy", ailing_volumes)]
+        {
             let samples = all.into_iter().map(|(mut labels, condition)| {
-                labels
-                    .push(("reason", condition.as_ref().map(|condition| condition.reason.clone()).unwrap_or_default()));
+                labels.push((
+                    "reason",
+                    condition
+                        .as_ref()
+                        .map(|condition| condition.reason.clone())
+                        .unwrap_or_default(),
+                ));
                 (labels, ConstGauge::new(u64::from(condition.is_some())))
             });
-            encode(out, (name, "Whether something is wrong with it, and the reason", MetricType::Gauge), samples)?;
+            encode(
+                out,
+                (name, "Whether something is wrong with it, and the reason", MetricType::Gauge),
+                samples,
+            )?;
         }
-        let Some(expiry) = self.expiry.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok()) else {
+        let Some(expiry) =
+            self.expiry.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok())
+        else {
             return Ok(());
         };
-        let (name, help) = ("certificate_expiry_timestamp_seconds", "When this role's certificate or its CA runs out");
-        ConstGauge::new(expiry.as_secs()).encode(out.encode_descriptor(name, help, None, MetricType::Gauge)?)
+        let name = "certificate_expiry_timestamp_seconds";
+        let help = "When this role's certificate or its CA runs out";
+        ConstGauge::new(expiry.as_secs()).encode(out.encode_descriptor(
+            name,
+            help,
+            None,
+            MetricType::Gauge,
+        )?)
     }
 }

@@ -114,16 +114,19 @@ enum Command {
 
 pub fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
-        Command::Serve { server, node } => run::server(&server, async |stop| run::serve(&server, &node, stop).await),
+        Command::Serve { server, node } => {
+            run::server(&server, async |stop| run::serve(&server, &node, stop).await)
+        }
         Command::Node { listen, tls, server, node } => {
             run::server(&server, async |stop| run::node(&server, &node, listen, &tls, stop).await)
         }
-        Command::Controller { controller, tls, server } => {
-            run::server(&server, async |stop| run::controller(&server, &controller, &tls, stop).await)
-        }
-        Command::Volumes { deleted, list } => {
-            run::to_end(listings::images(list, if deleted { Scope::Deleted } else { Scope::Volumes }))
-        }
+        Command::Controller { controller, tls, server } => run::server(&server, async |stop| {
+            run::controller(&server, &controller, &tls, stop).await
+        }),
+        Command::Volumes { deleted, list } => run::to_end(listings::images(
+            list,
+            if deleted { Scope::Deleted } else { Scope::Volumes },
+        )),
         Command::Snapshots(flags) => run::to_end(listings::images(flags, Scope::Snapshots)),
         Command::Pools(flags) => run::to_end(listings::pools(flags)),
         Command::Doctor(flags) => run::to_end(listings::doctor(flags)),

@@ -38,14 +38,19 @@ pub struct EvacuateFlags {
 }
 
 pub async fn move_volume(MoveFlags { volume, to, endpoint }: MoveFlags) -> Outcome {
-    show(endpoint.answer(endpoint.admin()?.r#move(MoveRequest { volume, to }).await)?).await.map(drop)
+    show(endpoint.answer(endpoint.admin()?.r#move(MoveRequest { volume, to }).await)?)
+        .await
+        .map(drop)
 }
 
 pub async fn evacuate(EvacuateFlags { node, pool, to, endpoint }: EvacuateFlags) -> Outcome {
-    show(endpoint.answer(endpoint.admin()?.evacuate(EvacuateRequest { node, pool, to }).await)?).await.map(drop)
+    show(endpoint.answer(endpoint.admin()?.evacuate(EvacuateRequest { node, pool, to }).await)?)
+        .await
+        .map(drop)
 }
 
-/// A bar for the transfer under way, and a line for each outcome. Returns the volume that was made, if one was.
+/// A bar for the transfer under way, and a line for each outcome. Returns the volume that was made,
+/// if one was.
 pub async fn show(mut steps: Streaming<Step>) -> Outcome<Bytes> {
     let mut bar = None;
     while let Some(Step { subject, done, total, remark, made }) =

@@ -33,9 +33,9 @@ impl OutputFlag {
         }
         let mut table = Table::new();
         table.load_style(presets::NOTHING).set_header(header);
-        table.add_rows(
-            items.iter().map(|item| row(item).map(|cell| if cell.is_empty() { "-".into() } else { inert(&cell) })),
-        );
+        table.add_rows(items.iter().map(|item| {
+            row(item).map(|cell| if cell.is_empty() { "-".into() } else { inert(&cell) })
+        }));
         table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
         print(&table.trim_fmt())
     }
@@ -43,7 +43,9 @@ impl OutputFlag {
 
 /// Users' text must not move the cursor, or make lines of its own.
 pub fn inert(text: &str) -> String {
-    text.chars().map(|one| if one.is_control() { one.escape_default().to_string() } else { one.into() }).collect()
+    text.chars()
+        .map(|one| if one.is_control() { one.escape_default().to_string() } else { one.into() })
+        .collect()
 }
 
 pub fn print(text: &str) -> Outcome {
@@ -52,6 +54,11 @@ pub fn print(text: &str) -> Outcome {
 
 /// It is drawn only on a terminal.
 pub fn bar(subject: &str, total: u64) -> Outcome<ProgressBar> {
-    let style = ProgressStyle::with_template("{msg}\n{wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}")?;
-    Ok(ProgressBar::new(total).with_style(style).with_message(inert(subject)).with_finish(ProgressFinish::AndClear))
+    let style = ProgressStyle::with_template(
+        "{msg}\n{wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}",
+    )?;
+    Ok(ProgressBar::new(total)
+        .with_style(style)
+        .with_message(inert(subject))
+        .with_finish(ProgressFinish::AndClear))
 }

@@ -16,7 +16,8 @@ pub struct ManifestFlags {
     #[arg(long, default_value = "bowline")]
     storage_class: String,
 
-    /// The access mode that the claims ask for; with another they would not bind, and get empty volumes
+    /// The access mode that the claims ask for; with another they would not bind, and get empty
+    /// volumes
     #[arg(long, default_value = "ReadWriteOnce", value_parser = access_mode)]
     access_mode: &'static str,
 
@@ -43,7 +44,12 @@ impl ManifestFlags {
     pub fn print(&self, volumes: &[Unclaimed], with_claims: bool) -> Outcome {
         let mut items = Vec::new();
         for Unclaimed { record, reach } in volumes {
-            let mut volume = manifests::persistent_volume(record, reach, self.storage_class.trim(), self.access_mode);
+            let mut volume = manifests::persistent_volume(
+                record,
+                reach,
+                self.storage_class.trim(),
+                self.access_mode,
+            );
             if record.header.is_some() {
                 volume["spec"]["csi"]["nodeStageSecretRef"] = json!(self.secret);
             }
@@ -72,17 +78,30 @@ pub struct PvsFlags {
 
 /// Prints what can be read, and then fails if anything could not.
 pub fn run(flags: &PvsFlags) -> Outcome {
-    let (node, mut missing) = (flags.node.node_id()?, flags.volumes.clone());
-    let (mut volumes, mut problems) = (Vec::new(), Vec::new());
+    let node = flags.node.node_id()?;
+    let mut missing = flags.volumes.clone();
+    let mut volumes = Vec::new();
+    let mut problems = Vec::new();
     for settings in flags.node.pool_settings()? {
         let records = Reader::open(&settings.path).and_then(|pool| pool.records(Kind::Volume));
-        for (_, record) in records.map_err(|error| problems.push(error.to_string())).unwrap_or_default() {
-            let Ok(record) = record.map_err(|error| problems.push(error.to_string())) else { continue };
-            let is_meant = |given: &String| [record.id.to_string(), record.name.clone()].contains(&given.trim().into());
-            if !record.is_unlisted() && (flags.volumes.is_empty() || flags.volumes.iter().any(is_meant)) {
+        for (_, record) in
+            records.map_err(|error| problems.push(error.to_string())).unwrap_or_default()
+        {
+            let Ok(record) = record.map_err(|error| problems.push(error.to_string())) else {
+                continue;
+            };
+            let is_meant = |given: &String| {
+                [record.id.to_string(), record.name.clone()].contains(&given.trim().into())
+            };
+            if !record.is_unlisted()
+                && (flags.volumes.is_empty() || flags.volumes.iter().any(is_meant))
+            {
                 missing.retain(|given| !is_meant(given));
                 if !record.is_present() {
-                    problems.push(format!("{} is moving to another node; a controller finishes that", record.id));
+                    problems.push(format!(
+                        "{} is moving to another node; a controller finishes that",
+                        record.id
+                    ));
                     continue;
                 }
                 let shared_pool = settings.sharing.as_ref().map(|_| settings.name.as_str());
@@ -92,9 +111,12 @@ pub fn run(flags: &PvsFlags) -> Outcome {
     }
     let claims: Vec<_> = volumes.iter().filter_map(|volume| volume.record.claim.clone()).collect();
     for Unclaimed { record, .. } in &mut volumes {
-        if let Some(claim) = record.claim.take_if(|claim| claims.iter().filter(|other| *other == claim).count() > 1) {
+        if let Some(claim) =
+            record.claim.take_if(|claim| claims.iter().filter(|other| *other == claim).count() > 1)
+        {
             problems.push(format!(
-                "{} is one of several made for the claim {:?}, so it is kept for none; name the right one",
+                "{} is one of several made for the claim {:?}, so it is kept for none; name the \
+                 right one",
                 record.id, claim.name
             ));
         }
@@ -117,5 +139,8 @@ pub struct UndeleteFlags {
 }
 
 pub async fn undelete(UndeleteFlags { volume, manifest, endpoint }: UndeleteFlags) -> Outcome {
-    manifest.print(&[endpoint.report(endpoint.admin()?.undelete(Subject { given: volume }).await)?], true)
+    manifest.print(
+        &[endpoint.report(endpoint.admin()?.undelete(Subject { given: volume }).await)?],
+        true,
+    )
 }

@@ -21,11 +21,15 @@ use crate::peer::{Role, Tls, serve_peers};
 const DRAIN_LIMIT: Duration = Duration::from_secs(25);
 
 /// Runs `role` until it ends. SIGTERM and SIGINT cancel its token, and give it a while to drain.
-pub fn server(flags: &ServerFlags, role: impl AsyncFnOnce(CancellationToken) -> Outcome) -> Outcome {
+pub fn server(
+    flags: &ServerFlags,
+    role: impl AsyncFnOnce(CancellationToken) -> Outcome,
+) -> Outcome {
     flags.log.install();
     to_end(async {
         let stop = CancellationToken::new();
-        let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut interrupt = signal(SignalKind::interrupt())?;
         let overdue = async {
             tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
             tracing::info!("draining");
@@ -48,10 +52,15 @@ pub fn to_end(command: impl Future<Output = Outcome>) -> Outcome {
 
 pub async fn serve(server: &ServerFlags, node: &NodeFlags, stop: CancellationToken) -> Outcome {
     with_node(server, node, &stop, async |node, socket| {
-        let controller =
-            ControllerService { controller: Controller::of_one(Arc::clone(&node)).await?, attaches: server.attach };
-        Scraped { node: Some(Arc::clone(&node)), tls: None }.serve_on(server.metrics_address).await?;
-        let services = Services { controller: Some(controller), node: Some(NodeService { node }), tls: None };
+        let controller = ControllerService {
+            controller: Controller::of_one(Arc::clone(&node)).await?,
+            attaches: server.attach,
+        };
+        Scraped { node: Some(Arc::clone(&node)), tls: None }
+            .serve_on(server.metrics_address)
+            .await?;
+        let services =
+            Services { controller: Some(controller), node: Some(NodeService { node }), tls: None };
         Ok(services.serve(socket, &stop).await?)
     })
     .await
@@ -68,7 +77,9 @@ pub async fn node(
     with_node(server, node, &stop, async |node, socket| {
         let listener = TcpListener::bind(listen).await.doing(format_args!("listen on {listen}"))?;
         tracing::info!(address = %listener.local_addr()?, "listening for peers");
-        Scraped { node: Some(Arc::clone(&node)), tls: Some(Arc::clone(&tls)) }.serve_on(server.metrics_address).await?;
+        Scraped { node: Some(Arc::clone(&node)), tls: Some(Arc::clone(&tls)) }
+            .serve_on(server.metrics_address)
+            .await?;
         let peers = serve_peers(Arc::clone(&node), listener, tls, &stop);
         let services = Services { controller: None, node: Some(NodeService { node }), tls: None };
         Ok(tokio::try_join!(peers, services.serve(socket, &stop)).map(drop)?)
@@ -82,10 +93,12 @@ pub async fn controller(
     tls: &TlsFlags,
     stop: CancellationToken,
 ) -> Outcome {
-    let (tls, path) = (Tls::load(&tls.tls_dir, Role::Controller)?, server.endpoint.socket_path()?);
+    let tls = Tls::load(&tls.tls_dir, Role::Controller)?;
+    let path = server.endpoint.socket_path()?;
     let controller = if peers.is_empty() {
-        let kubernetes =
-            Kubernetes::connect().await.map_err(|error| format!("{error}; without Kubernetes, use --peer"))?;
+        let kubernetes = Kubernetes::connect()
+            .await
+            .map_err(|error| format!("{error}; without Kubernetes, use --peer"))?;
         let health = HealthSettings { interval: *health_interval, evicts: *evict_pods };
         let settings = KubernetesSettings { has_mobility: *mobility, health };
         let start = Controller::in_kubernetes(kubernetes, Arc::clone(&tls), settings, stop.clone());
@@ -109,9 +122,13 @@ async fn with_node(
     stop: &CancellationToken,
     role: impl AsyncFnOnce(Arc<Node>, Socket) -> Outcome,
 ) -> Outcome {
-    let (settings, path) = (flags.settings(server)?, server.endpoint.socket_path()?);
+    let settings = flags.settings(server)?;
+    let path = server.endpoint.socket_path()?;
     if !nix::unistd::geteuid().is_root() {
-        return Err("loop devices and mounts need root; run this with sudo, or in a privileged container".into());
+        return Err(
+            "loop devices and mounts need root; run this with sudo, or in a privileged container"
+                .into(),
+        );
     }
     let socket = Socket::bind(&path)?;
     let node = Node::start(settings, stop.clone()).await?;

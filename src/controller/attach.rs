@@ -12,9 +12,11 @@ use crate::node::{self, Attachment, DetachMode};
 use crate::peer::deadlines::BRIEF;
 use crate::pool::ImageId;
 
-/// How long a holder has to confirm its detach. It may answer, and yet be cut off from the file server.
+/// How long a holder has to confirm its detach. It may answer, and yet be cut off from the file
+/// server.
 const CONFIRMS_WITHIN: Duration = Duration::from_secs(5);
-/// Each holds one of the attacher's workers, and the rest must stay free for volumes that need no move.
+/// Each holds one of the attacher's workers, and the rest must stay free for volumes that need no
+/// move.
 pub(super) const MOST_HELD_ATTACHES: usize = 32;
 
 impl Controller {
@@ -36,8 +38,8 @@ impl Controller {
         self.locator.not_found_if_lost(id, self.locator.at_home(id, attach).await).await
     }
 
-    /// The out-of-service taint is an operator's word that a node has stopped. This forces the detach of
-    /// each such node that never confirmed its own, and returns whether there was any.
+    /// The out-of-service taint is an operator's word that a node has stopped. This forces the
+    /// detach of each such node that never confirmed its own, and returns whether there was any.
     async fn force_tainted_holders(&self, member: &Member, id: ImageId) -> Result<bool> {
         let Some(kubernetes) = &self.registry.kubernetes else { return Ok(false) };
         let mut has_forced = false;
@@ -60,7 +62,9 @@ impl Controller {
             Reach::Node(home) | Reach::Following { node: home, .. } if home == node => {
                 return self.registry.node(node).await;
             }
-            Reach::Node(home) if image.holders.contains(&home) => node::Error::AttachedTo(home).into(),
+            Reach::Node(home) if image.holders.contains(&home) => {
+                node::Error::AttachedTo(home).into()
+            }
             Reach::Following { node: home, .. }
                 if image.holders.contains(&home) && !self.drop_forgotten_holder(id).await? =>
             {
@@ -76,9 +80,10 @@ impl Controller {
                 let clue = match report.as_ref().map(|report| report.pool(&name)) {
                     None => "it is not answering".into(),
                     Some(None) => "it has no pool of that name".into(),
-                    Some(Some(pool)) => {
-                        pool.problem.clone().unwrap_or("its pool of that name is another directory".into())
-                    }
+                    Some(Some(pool)) => pool
+                        .problem
+                        .clone()
+                        .unwrap_or("its pool of that name is another directory".into()),
                 };
                 Error::PoolNotOnNode { pool: name, node: node.into(), clue }
             }
@@ -87,7 +92,10 @@ impl Controller {
 
     /// Brings a volume that follows its pod to `node`, holding the call open meanwhile.
     async fn fetch(&self, id: ImageId, node: &str) -> Result<()> {
-        let _held = self.held_attaches.try_acquire().map_err(|_| Error::TooManyMoves(MOST_HELD_ATTACHES))?;
+        let _held = self
+            .held_attaches
+            .try_acquire()
+            .map_err(|_| Error::TooManyMoves(MOST_HELD_ATTACHES))?;
         match &self.mobility {
             Some(mobility) => mobility.fetch(id, node).await,
             None => self.mover.relocate(id, node, &|_, _| true).await,
@@ -108,7 +116,12 @@ impl Controller {
             }
             let nodes = match node {
                 Some(node) => vec![node.into()],
-                None => self.locator.find(id).await?.map(|found| found.image.holders).unwrap_or_default(),
+                None => self
+                    .locator
+                    .find(id)
+                    .await?
+                    .map(|found| found.image.holders)
+                    .unwrap_or_default(),
             };
             for node in nodes {
                 self.detach_shared(id, &node, mode).await?;
@@ -124,7 +137,9 @@ impl Controller {
 
     /// Only the holder can confirm. If it does not, another node records the detach as unconfirmed.
     async fn detach_shared(&self, id: ImageId, node: &str, mode: DetachMode) -> Result<()> {
-        if let Some(holder) = self.registry.member_of(node).filter(|holder| holder.has_shared(id.pool)) {
+        if let Some(holder) =
+            self.registry.member_of(node).filter(|holder| holder.has_shared(id.pool))
+        {
             let deadline = if holder.is_silent() { BRIEF } else { CONFIRMS_WITHIN };
             match tokio::time::timeout(deadline, holder.client.detach(id, Some(node), mode)).await {
                 Ok(Err(error)) if error.is(Code::Unavailable) || error.is(Code::Aborted) => {}
@@ -136,11 +151,13 @@ impl Controller {
         Ok(other.client.detach(id, Some(node), mode).await?)
     }
 
-    /// A volume that was detached while its Node was deleted still has its holder when the disk returns.
-    /// This detaches it for real, which a volume in use refuses. Returns whether it did.
+    /// A volume that was detached while its Node was deleted still has its holder when the disk
+    /// returns. This detaches it for real, which a volume in use refuses. Returns whether it did.
     pub(super) async fn drop_forgotten_holder(&self, id: ImageId) -> Result<bool> {
         let Some(kubernetes) = &self.registry.kubernetes else { return Ok(false) };
-        let Some(holder) = self.locator.get(id).await?.image.holders.pop() else { return Ok(false) };
+        let Some(holder) = self.locator.get(id).await?.image.holders.pop() else {
+            return Ok(false);
+        };
         if kubernetes.wants_attached(id, &holder).await? {
             return Ok(false);
         }

@@ -18,7 +18,8 @@ pub enum Error {
     /// The same, where a pool on another node would do.
     #[error("{0}")]
     PoolUnfit(String),
-    #[error("{kind} {0} is gone with its pool, which was retired or whose Node was deleted", kind = .0.kind)]
+    #[error("{kind} {0} is gone with its pool, which was retired or whose Node was \
+        deleted", kind = .0.kind)]
     Lost(ImageId),
     #[error("the controller is stopping; the nodes go on copying, so repeat the call")]
     Stopping,
@@ -29,13 +30,17 @@ pub enum Error {
     #[error("group snapshot {0} does not exist")]
     NoSuchGroup(GroupId),
 
-    #[error("pool {pool} is on no node that answers; {}", .clue.as_deref().unwrap_or("start its node or mount its disk"))]
+    #[error("pool {pool} is on no node that answers; \
+        {}", .clue.as_deref().unwrap_or("start its node or mount its disk"))]
     PoolOutOfReach { pool: PoolId, clue: Option<String> },
     #[error("node {0:?} does not exist")]
     NoSuchNode(String),
     #[error("no volume has the id or name {0:?}")]
     NoSuchVolume(String),
-    #[error("no deleted volume that is still kept has the id or name {0:?}; `bowline volumes --deleted` lists them")]
+    #[error(
+        "no deleted volume that is still kept has the id or name {0:?}; `bowline volumes \
+         --deleted` lists them"
+    )]
     NotKept(String),
     #[error("{given:?} could mean any of {}; name one by its id", .ids.join(", "))]
     Ambiguous { given: String, ids: Vec<String> },
@@ -60,21 +65,29 @@ pub enum Error {
     #[error("{0} volumes are moving already; this one starts when one of them has arrived")]
     TooManyMoves(usize),
     #[error(
-        "{id} was moving when the pool at one end was lost; the copy in pool {pool} may lack the latest writes, so it \
-         is used only on your word: run `bowline repair {id} --yes`, or delete the volume"
+        "{id} was moving when the pool at one end was lost; the copy in pool {pool} may lack the \
+         latest writes, so it is used only on your word: run `bowline repair {id} --yes`, or \
+         delete the volume"
     )]
     Stranded { id: ImageId, pool: PoolId },
     #[error("{subject} still holds {left} volumes or snapshots")]
     NotEmpty { subject: String, left: usize },
-    #[error("no pool has the id {0:?}; it is the middle part of a volume's id, and is in the pool's pool.json")]
+    #[error(
+        "no pool has the id {0:?}; it is the middle part of a volume's id, and is in the pool's \
+         pool.json"
+    )]
     NoSuchPool(String),
-    #[error("without Kubernetes there is nowhere to note that; take the pool off its node, and restart the controller")]
+    #[error(
+        "without Kubernetes there is nowhere to note that; take the pool off its node, and restart \
+         the controller"
+    )]
     NowhereToNote,
     #[error("mobility: follow needs rights that the chart grants only with mobility.enabled=true")]
     MobilityOff,
     #[error("no node that the topology allows has a pool called {0:?}")]
     NoCandidate(String),
-    #[error("no pool called {pool:?} has room for {}; the most is {}", Bytes(*.wanted), Bytes(*.most))]
+    #[error("no pool called {pool:?} has room for {}; the most is \
+        {}", Bytes(*.wanted), Bytes(*.most))]
     NoRoom { pool: String, wanted: u64, most: u64 },
 }
 
@@ -84,12 +97,15 @@ impl Error {
         use Error::*;
         match self {
             Peer(error) => error.code(),
-            Kubernetes(_) | PoolProblem(_) | PoolOutOfReach { .. } | PoolNotOnNode { .. } | Stopping => {
-                Code::Unavailable
-            }
+            Kubernetes(_)
+            | PoolProblem(_)
+            | PoolOutOfReach { .. }
+            | PoolNotOnNode { .. }
+            | Stopping => Code::Unavailable,
             TooManyMoves(_) => Code::Aborted,
             Ambiguous { .. } | InGroup(_) | WrongMembers(_) | MobilityOff => Code::InvalidArgument,
-            NoSuchNode(_) | NoSuchVolume(_) | NoSuchPool(_) | NotKept(_) | NoSuchGroup(_) | Lost(_) => Code::NotFound,
+            NoSuchNode(_) | NoSuchVolume(_) | NoSuchPool(_) | NotKept(_) | NoSuchGroup(_)
+            | Lost(_) => Code::NotFound,
             Pinned { .. }
             | NothingToForce(_)
             | NothingToMove(_)

@@ -1,4 +1,5 @@
-//! Group snapshots. No node thaws until every node has its copies, so all were frozen at one instant.
+//! Group snapshots. No node thaws until every node has its copies, so all were frozen at one
+//! instant.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -14,7 +15,12 @@ use crate::pool::{Group, GroupId, ImageId, Kind};
 
 impl Controller {
     /// `sources` are distinct. The snapshots come in the order of their sources' ids.
-    pub async fn snapshot_group(&self, name: &str, sources: &[ImageId], max_freeze: Duration) -> Result<Vec<Located>> {
+    pub async fn snapshot_group(
+        &self,
+        name: &str,
+        sources: &[ImageId],
+        max_freeze: Duration,
+    ) -> Result<Vec<Located>> {
         let group = Group {
             id: GroupId::of(name),
             attempt: uuid::Uuid::new_v4().as_u64_pair().1 >> 11,
@@ -22,22 +28,31 @@ impl Controller {
         };
         let mut sources = sources.to_vec();
         sources.sort();
-        // Named by position, so that the same name with other sources meets this group and is refused.
+        // Named by position, so that the same name with other sources meets this group and is
+        // refused.
         let member = |(index, source)| SnapshotSpec {
             group: Some(group),
             ..SnapshotSpec::of(source, format!("{} #{index}", group.id))
         };
         let _lock = self.lock_group(group.id)?;
-        let specs = try_join_all(sources.into_iter().enumerate().map(member).map(|spec| self.claim_name(spec))).await?;
+        let specs = try_join_all(
+            sources.into_iter().enumerate().map(member).map(|spec| self.claim_name(spec)),
+        )
+        .await?;
 
         let found = try_join_all(specs.iter().map(|spec| self.locator.find(spec.id()))).await?;
         let differs = |(spec, found): (&SnapshotSpec, &Option<Located>)| {
             found.as_ref().is_some_and(|Located { image, .. }| {
-                image.source != Some(spec.source) || image.group.map(|theirs| theirs.members) != Some(group.members)
+                image.source != Some(spec.source)
+                    || image.group.map(|theirs| theirs.members) != Some(group.members)
             })
         };
         if specs.iter().zip(&found).any(differs) {
-            return Err(node::Error::NameTaken { name: name.into(), difference: "other source volumes".into() }.into());
+            return Err(node::Error::NameTaken {
+                name: name.into(),
+                difference: "other source volumes".into(),
+            }
+            .into());
         }
         let found: Vec<_> = found.into_iter().flatten().collect();
         if is_whole(&found, group.id) {
@@ -59,12 +74,21 @@ impl Controller {
         is_free.then(|| GroupLock(self, id)).ok_or_else(|| node::Error::Busy(id.to_string()).into())
     }
 
-    async fn take_group(&self, specs: &[SnapshotSpec], max_freeze: Duration) -> Result<Vec<Located>> {
-        // Each pool is a part of its own, so that one which hangs does not hold the locks of another's volumes.
+    async fn take_group(
+        &self,
+        specs: &[SnapshotSpec],
+        max_freeze: Duration,
+    ) -> Result<Vec<Located>> {
+        // Each pool is a part of its own, so that one which hangs does not hold the locks of
+        // another's volumes.
         let mut by_pool = BTreeMap::<_, (Arc<Member>, Vec<_>)>::new();
         for spec in specs {
             let holder = self.locator.locate_holder(spec.source).await?;
-            by_pool.entry((holder.name(), spec.pool)).or_insert_with(|| (holder, Vec::new())).1.push(spec.clone());
+            by_pool
+                .entry((holder.name(), spec.pool))
+                .or_insert_with(|| (holder, Vec::new()))
+                .1
+                .push(spec.clone());
         }
         let mut parts = Vec::new();
         let both_phases = async {
@@ -113,12 +137,15 @@ impl Controller {
     /// Those of the group's snapshots that exist. If the caller names none, every pool is searched.
     async fn members_of(&self, id: GroupId, named: &[ImageId]) -> Result<Vec<Located>> {
         let is_member = |part: &Located| part.image.group.is_some_and(|group| group.id == id);
-        let mut found: Vec<_> =
-            try_join_all(named.iter().map(|id| self.locator.find(*id))).await?.into_iter().flatten().collect();
-        if !found
-            .iter()
-            .all(|part| is_member(part) && part.image.group.is_some_and(|group| group.members == named.len() as u64))
-        {
+        let mut found: Vec<_> = try_join_all(named.iter().map(|id| self.locator.find(*id)))
+            .await?
+            .into_iter()
+            .flatten()
+            .collect();
+        if !found.iter().all(|part| {
+            is_member(part)
+                && part.image.group.is_some_and(|group| group.members == named.len() as u64)
+        }) {
             return Err(Error::WrongMembers(id));
         }
         let mut next = named.is_empty().then_some(None);
@@ -134,5 +161,7 @@ impl Controller {
 /// Whether these are all the members, and all of one attempt.
 fn is_whole(parts: &[Located], id: GroupId) -> bool {
     let Some(group) = parts.first().and_then(|first| first.image.group) else { return false };
-    group.id == id && group.members == parts.len() as u64 && parts.iter().all(|part| part.image.group == Some(group))
+    group.id == id
+        && group.members == parts.len() as u64
+        && parts.iter().all(|part| part.image.group == Some(group))
 }

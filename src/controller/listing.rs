@@ -1,4 +1,5 @@
-//! Lists across pools. A page's token is its last id and that one's pool, so it survives restarts and deletions.
+//! Lists across pools. A page's token is its last id and that one's pool, so it survives restarts
+//! and deletions.
 
 use futures::{StreamExt, stream};
 
@@ -37,8 +38,8 @@ impl std::fmt::Display for Cursor {
 }
 
 impl Controller {
-    /// Fails while a pool on the page is out of reach: to leave its volumes out would be to call them detached.
-    /// With `source`, only its copies are listed.
+    /// Fails while a pool on the page is out of reach: to leave its volumes out would be to call
+    /// them detached. With `source`, only its copies are listed.
     pub async fn list(
         &self,
         kind: Kind,
@@ -46,8 +47,8 @@ impl Controller {
         after: Option<Cursor>,
         most: Option<usize>,
     ) -> Result<Page> {
-        let (most, mut pools) =
-            (most.map_or(LARGEST_PAGE, |most| most.min(LARGEST_PAGE)), self.registry.all_pools().await?);
+        let most = most.map_or(LARGEST_PAGE, |most| most.min(LARGEST_PAGE));
+        let mut pools = self.registry.all_pools().await?;
         pools.retain(|pool| after.is_none_or(|after| *pool >= after.pool));
         let list = |pool| async move {
             let after = after.filter(|after| after.pool == pool).map(|after| after.id);
@@ -60,7 +61,8 @@ impl Controller {
             (pool, self.registry.unless_gone(pool, part).await)
         };
         let mut parts = stream::iter(pools).map(list).buffered(POOLS_AT_ONCE);
-        let (mut entries, mut last) = (Vec::new(), None);
+        let mut entries = Vec::new();
+        let mut last = None;
         while let Some((pool, part)) = parts.next().await {
             for found in part? {
                 if entries.len() == most {

@@ -16,7 +16,9 @@ pub struct Locality {
 
 impl Locality {
     pub(super) fn wants(&self, node: &str) -> bool {
-        self.preferred.as_ref().map_or_else(|| self.allows(node), |preferred| *preferred == topology_value(node))
+        self.preferred
+            .as_ref()
+            .map_or_else(|| self.allows(node), |preferred| *preferred == topology_value(node))
     }
 
     pub(super) fn allows(&self, node: &str) -> bool {

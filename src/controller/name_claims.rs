@@ -29,11 +29,15 @@ impl NameClaims {
         }
         // A silent node matters only if the same request could have gone there.
         let is_covered = |report: Arc<NodeReport>| {
-            report.pool(&spec.parameters.pool).is_some_and(|pool| self.registry.is_served_elsewhere(pool))
+            report
+                .pool(&spec.parameters.pool)
+                .is_some_and(|pool| self.registry.is_served_elsewhere(pool))
         };
         let mut candidates = locality.candidates(&self.registry);
         candidates.retain(|member| !member.report().is_some_and(is_covered));
-        let is_needed = |member: &Arc<Member>| candidates.iter().any(|candidate| Arc::ptr_eq(candidate, member));
+        let is_needed = |member: &Arc<Member>| {
+            candidates.iter().any(|candidate| Arc::ptr_eq(candidate, member))
+        };
         // Even a lone node is asked about a copy, whose source may be gone by now.
         let members = if spec.source.is_some() { self.registry.members() } else { self.keepers() };
         let request = NameRequest::Recall { pool_name: spec.parameters.pool.clone() };
@@ -54,11 +58,17 @@ impl NameClaims {
         // Every controller goes to the same node first, and then tells the rest.
         let key = Key::of(name);
         let mut keepers = self.keepers();
-        keepers.sort_by_key(|member| (member.is_silent() && !locality.wants(&member.name()), member.name()));
+        keepers.sort_by_key(|member| {
+            (member.is_silent() && !locality.wants(&member.name()), member.name())
+        });
         for (index, first) in keepers.iter().enumerate() {
             // In a shared pool, the volume does not depend on any one node.
-            let is_needed = |_: &Arc<Member>| locality.wants(&first.name()) && !first.has_shared(proposal);
-            if let Some(claim) = ask(&keepers[index..=index], key, NameRequest::Claim(proposal), is_needed).await.pop()
+            let is_needed =
+                |_: &Arc<Member>| locality.wants(&first.name()) && !first.has_shared(proposal);
+            if let Some(claim) =
+                ask(&keepers[index..=index], key, NameRequest::Claim(proposal), is_needed)
+                    .await
+                    .pop()
             {
                 let standing = claim?.pool.unwrap_or(proposal);
                 ask(&keepers[index + 1..], key, NameRequest::Claim(standing), |_| false).await;

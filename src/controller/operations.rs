@@ -25,8 +25,11 @@ impl Controller {
 
     pub(super) async fn delete_image(&self, id: ImageId) -> Result<()> {
         let has_moved = self.registry.pool_of(id) != id.pool;
-        match self.locator.at_home(id, |member| async move { member.client.delete(id).await }).await {
-            Err(Error::Stranded { pool, .. }) => return self.locator.delete_stranded(id, pool).await,
+        match self.locator.at_home(id, |member| async move { member.client.delete(id).await }).await
+        {
+            Err(Error::Stranded { pool, .. }) => {
+                return self.locator.delete_stranded(id, pool).await;
+            }
             deleted => deleted?,
         };
         if has_moved || self.registry.pool_of(id) != id.pool {
@@ -44,12 +47,20 @@ impl Controller {
     }
 
     pub async fn modify(&self, id: ImageId, changes: Modification) -> Result<()> {
-        let modify = |any| async move { self.modify_from(self.locator.nearest(any, id).await?, id, changes).await };
+        let modify = |any| async move {
+            self.modify_from(self.locator.nearest(any, id).await?, id, changes).await
+        };
         self.locator.not_found_if_lost(id, self.locator.at_home(id, modify).await).await
     }
 
-    /// In a shared pool each other node that holds the volume is told too, since each has a device of its own.
-    async fn modify_from(&self, first: Arc<Member>, id: ImageId, changes: Modification) -> Result<()> {
+    /// In a shared pool each other node that holds the volume is told too, since each has a device
+    /// of its own.
+    async fn modify_from(
+        &self,
+        first: Arc<Member>,
+        id: ImageId,
+        changes: Modification,
+    ) -> Result<()> {
         let parameters = changes.merged_into(&HashMap::new());
         if !first.has_shared(id.pool) {
             return Ok(first.client.modify(id, &parameters).await?);
@@ -64,7 +75,8 @@ impl Controller {
             match (holder.client.modify(id, &parameters).await, &before) {
                 // This refusal is final, so the caller takes it that the limits have not changed.
                 (Err(error), Some(before)) if error.is(Code::FailedPrecondition) => {
-                    let old = Modification::to_limits(before.record.limits).merged_into(&HashMap::new());
+                    let old =
+                        Modification::to_limits(before.record.limits).merged_into(&HashMap::new());
                     for member in told {
                         member.client.modify(id, &old).await?;
                     }

@@ -22,12 +22,18 @@ impl Controller {
         let spec = self.claim_name(spec).await?;
         match self.take_snapshot(&spec, max_freeze).await {
             // An earlier call took it, and it or its source has moved since.
-            Err(error @ Error::Peer(peer::Error::Elsewhere(_))) => self.locator.find(spec.id()).await?.ok_or(error),
+            Err(error @ Error::Peer(peer::Error::Elsewhere(_))) => {
+                self.locator.find(spec.id()).await?.ok_or(error)
+            }
             taken => taken,
         }
     }
 
-    pub(super) async fn take_snapshot(&self, spec: &SnapshotSpec, max_freeze: Duration) -> Result<Located> {
+    pub(super) async fn take_snapshot(
+        &self,
+        spec: &SnapshotSpec,
+        max_freeze: Duration,
+    ) -> Result<Located> {
         let member = if spec.pool == self.registry.pool_of(spec.source) {
             self.locator.locate_holder(spec.source).await?
         } else {
@@ -36,19 +42,25 @@ impl Controller {
         Ok(member.located(member.client.snapshot(spec, max_freeze).await?))
     }
 
-    /// Gives the spec with its pool: where the source is, or where an earlier call took the snapshot.
-    /// Fails if the name has gone to a snapshot of another volume in another pool.
+    /// Gives the spec with its pool: where the source is, or where an earlier call took the
+    /// snapshot. Fails if the name has gone to a snapshot of another volume in another pool.
     pub(super) async fn claim_name(&self, spec: SnapshotSpec) -> Result<SnapshotSpec> {
         // A repeated call does not need the source.
-        let may_have_moved = self.locator.get(spec.source).await.map_or(true, |source| source.image.follows);
+        let may_have_moved =
+            self.locator.get(spec.source).await.map_or(true, |source| source.image.follows);
         let mut spec = SnapshotSpec { pool: self.registry.pool_of(spec.source), ..spec };
         if may_have_moved && let Some(pool) = self.pool_of_earlier(&spec).await {
             spec.pool = pool;
             return Ok(spec);
         }
-        let (id, name) = (spec.id(), claimed_as(spec.id()));
-        // A pool that is gone can take no name. The caller goes on, so that a group's other parts are cleared away.
-        let Some(home) = self.registry.unless_gone(id.pool, self.registry.locate(id.pool).await.map(Some)).await?
+        let id = spec.id();
+        let name = claimed_as(spec.id());
+        // A pool that is gone can take no name. The caller goes on, so that a group's other parts
+        // are cleared away.
+        let Some(home) = self
+            .registry
+            .unless_gone(id.pool, self.registry.locate(id.pool).await.map(Some))
+            .await?
         else {
             return Ok(spec);
         };
@@ -59,7 +71,11 @@ impl Controller {
         }
         if let Some(found) = self.locator.find(ImageId { pool, ..id }).await? {
             let is_same = found.image.source == Some(spec.source);
-            return if is_same { Ok(SnapshotSpec { pool, ..spec }) } else { Err(spec.name_taken().into()) };
+            return if is_same {
+                Ok(SnapshotSpec { pool, ..spec })
+            } else {
+                Err(spec.name_taken().into())
+            };
         }
         self.names.withdraw(Key::of(&name), pool).await;
         if self.names.claim(&name, id.pool, &there).await? == id.pool {
@@ -71,11 +87,9 @@ impl Controller {
 
     /// Where an earlier call took this very snapshot, as far as the nodes that answer know.
     async fn pool_of_earlier(&self, spec: &SnapshotSpec) -> Option<PoolId> {
-        let pools = self
-            .registry
-            .pools()
-            .into_iter()
-            .filter(|pool| self.registry.members_with(*pool).iter().any(|member| member.serves(*pool)));
+        let pools = self.registry.pools().into_iter().filter(|pool| {
+            self.registry.members_with(*pool).iter().any(|member| member.serves(*pool))
+        });
         let answers = pools.map(|pool| self.locator.get(ImageId { pool, ..spec.id() })).collect();
         let found = gather(answers, |answer| answer.is_ok()).await;
         found
@@ -112,11 +126,15 @@ impl Controller {
                 return Err(node::Error::UnrelatedSnapshots.into());
             }
             if query.start > target.size {
-                return Err(node::Error::PastTheEnd { offset: query.start, size: target.size }.into());
+                return Err(
+                    node::Error::PastTheEnd { offset: query.start, size: target.size }.into()
+                );
             }
-            // The volume moved between the two, and they cannot be compared. So everything may have changed.
+            // The volume moved between the two, and they cannot be compared. So everything may have
+            // changed.
             let everything = Some(query.start..target.size).filter(|range| !range.is_empty());
-            return Ok(futures::stream::iter([Ok((target.size, Vec::from_iter(everything)))]).left_stream());
+            return Ok(futures::stream::iter([Ok((target.size, Vec::from_iter(everything)))])
+                .left_stream());
         }
         let member = self.registry.locate(self.registry.pool_of(target.id)).await?;
         Ok(member.client.ranges(query).await?.err_into().right_stream())

@@ -22,7 +22,8 @@ impl Controller {
             // It may have moved.
             self.locator.get(source).await?;
         }
-        // A volume can be cut only where it lies, so a clone that goes elsewhere goes by way of a snapshot.
+        // A volume can be cut only where it lies, so a clone that goes elsewhere goes by way of a
+        // snapshot.
         let home = self.registry.pool_of(source);
         let carrier = (source.kind == Kind::Volume && home != pool).then(|| SnapshotSpec {
             pool: home,
@@ -39,25 +40,34 @@ impl Controller {
             let source = carrier.as_ref().map_or(source, SnapshotSpec::id);
             let target = match source.kind {
                 Kind::Volume => self.locator.locate_holder(source).await?,
-                Kind::Snapshot => self.registry.locate_near(pool, |member| member.serves(home)).await?,
+                Kind::Snapshot => {
+                    self.registry.locate_near(pool, |member| member.serves(home)).await?
+                }
             };
-            self.create_in(&target, pool, spec, Some(self.reach_source(source, &target).await?)).await
+            self.create_in(&target, pool, spec, Some(self.reach_source(source, &target).await?))
+                .await
         };
         let created = attempt.await;
         let may_go_on = created.as_ref().is_err_and(Error::is_inconclusive);
         if let Some(carrier) = carrier.filter(|_| !may_go_on)
             && let Err(error) = self.delete_image(carrier.id()).await
         {
-            tracing::warn!(%error, "the snapshot that carried a clone stays until its node sweeps it up");
+            tracing::warn!(%error, "the snapshot that carried a clone stays until its node sweeps \
+                it up");
         }
         created
     }
 
-    /// Returns the source's size. What is sure to be refused is refused now, before anything is frozen for it.
+    /// Returns the source's size. What is sure to be refused is refused now, before anything is
+    /// frozen for it.
     pub(super) async fn check_source(&self, spec: &VolumeSpec, source: ImageId) -> Result<u64> {
         let Summary { size, restore_size, .. } = self.locator.get(source).await?.image;
         spec.size.check_for_copy(size, restore_size, Filesystem::Xfs.minimum_size())?;
-        let needs = Needs { accesses: vec![spec.access], shared_pool: false, sector_size: spec.parameters.sector_size };
+        let needs = Needs {
+            accesses: vec![spec.access],
+            shared_pool: false,
+            sector_size: spec.parameters.sector_size,
+        };
         let unfit = self.locator.objection(source, &needs, &Default::default()).await?;
         unfit.map_or(Ok(size), |objection| Err(node::Error::UnfitSource(objection).into()))
     }

@@ -1,4 +1,5 @@
-//! The three ways to start a controller: beside its one node, with a list of nodes, or in Kubernetes.
+//! The three ways to start a controller: beside its one node, with a list of nodes, or in
+//! Kubernetes.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -46,13 +47,24 @@ impl Controller {
     }
 
     /// For the nodes at these addresses, whether or not they answer yet.
-    pub async fn of_peers(addresses: &[String], tls: &Arc<Tls>, stopping: CancellationToken) -> Arc<Self> {
+    pub async fn of_peers(
+        addresses: &[String],
+        tls: &Arc<Tls>,
+        stopping: CancellationToken,
+    ) -> Arc<Self> {
         let controller = Self::new(None, stopping);
         for address in HashSet::<&String>::from_iter(addresses) {
-            reconcile::admit(&controller.mover, Member::new(NodeClient::connect(address, None, tls), None));
+            reconcile::admit(
+                &controller.mover,
+                Member::new(NodeClient::connect(address, None, tls), None),
+            );
         }
         let members = controller.registry.members();
-        gather(members.iter().map(|member| controller.registry.describe(member, None)).collect(), |_| true).await;
+        gather(
+            members.iter().map(|member| controller.registry.describe(member, None)).collect(),
+            |_| true,
+        )
+        .await;
         Arc::new(controller)
     }
 
@@ -70,12 +82,20 @@ impl Controller {
         }
         let mover = &controller.mover;
         reconcile::follow_plugins(Arc::clone(mover), plugins, tls);
-        tokio::spawn(reconcile::follow_retirements(Arc::clone(&controller.registry), kubernetes.clone()));
+        tokio::spawn(reconcile::follow_retirements(
+            Arc::clone(&controller.registry),
+            kubernetes.clone(),
+        ));
         if settings.has_mobility {
-            controller.mobility = Some(Mobility::start(kubernetes.clone(), Arc::clone(mover)).await);
+            controller.mobility =
+                Some(Mobility::start(kubernetes.clone(), Arc::clone(mover)).await);
         }
         tokio::spawn(reconcile::sweep_notes(Arc::clone(mover), kubernetes.clone()));
-        tokio::spawn(reconcile::report_health(controller.locator.clone(), kubernetes, settings.health));
+        tokio::spawn(reconcile::report_health(
+            controller.locator.clone(),
+            kubernetes,
+            settings.health,
+        ));
         Ok(Arc::new(controller))
     }
 }

@@ -8,12 +8,17 @@ pub struct IdentityService;
 
 #[tonic::async_trait]
 impl Identity for IdentityService {
-    async fn get_plugin_info(&self, _: Request<proto::GetPluginInfoRequest>) -> Reply<proto::GetPluginInfoResponse> {
-        let (name, vendor_version) = (crate::DRIVER_NAME.into(), env!("CARGO_PKG_VERSION").into());
+    async fn get_plugin_info(
+        &self,
+        _: Request<proto::GetPluginInfoRequest>,
+    ) -> Reply<proto::GetPluginInfoResponse> {
+        let name = crate::DRIVER_NAME.into();
+        let vendor_version = env!("CARGO_PKG_VERSION").into();
         reply(proto::GetPluginInfoResponse { name, vendor_version, ..Default::default() })
     }
 
-    /// These describe the driver as a whole, so the specification wants them the same in every role.
+    /// These describe the driver as a whole, so the specification wants them the same in every
+    /// role.
     async fn get_plugin_capabilities(
         &self,
         _: Request<proto::GetPluginCapabilitiesRequest>,
@@ -25,8 +30,13 @@ impl Identity for IdentityService {
             service::Type::SnapshotMetadataService,
         ];
         let services = services.map(|kind| Type::Service(Service { r#type: kind.into() }));
-        let growth = Type::VolumeExpansion(VolumeExpansion { r#type: volume_expansion::Type::Online.into() });
-        let all = services.into_iter().chain([growth]).map(|kind| proto::PluginCapability { r#type: Some(kind) });
+        let growth = Type::VolumeExpansion(VolumeExpansion {
+            r#type: volume_expansion::Type::Online.into(),
+        });
+        let all = services
+            .into_iter()
+            .chain([growth])
+            .map(|kind| proto::PluginCapability { r#type: Some(kind) });
         reply(proto::GetPluginCapabilitiesResponse { capabilities: all.collect() })
     }
 

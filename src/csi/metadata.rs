@@ -5,7 +5,9 @@ use futures::stream::BoxStream;
 use tonic::{Request, Status};
 
 use super::parse::{self, GivenId};
-use super::proto::{self, BlockMetadata, BlockMetadataType, snapshot_metadata_server::SnapshotMetadata};
+use super::proto::{
+    self, BlockMetadata, BlockMetadataType, snapshot_metadata_server::SnapshotMetadata,
+};
 use super::render::signed;
 use super::{Reply, reply};
 use crate::controller::Controller;
@@ -28,9 +30,12 @@ impl MetadataService {
         (starting_offset, max_results): (i64, i32),
         render: fn(i64, Vec<BlockMetadata>) -> T,
     ) -> Reply<Batches<T>> {
-        let batch = max_results.try_into().map_err(|_| parse::invalid("max_results must not be negative"))?;
-        let start =
-            starting_offset.try_into().map_err(|_| Status::out_of_range("starting_offset must not be negative"))?;
+        let batch = max_results
+            .try_into()
+            .map_err(|_| parse::invalid("max_results must not be negative"))?;
+        let start = starting_offset
+            .try_into()
+            .map_err(|_| Status::out_of_range("starting_offset must not be negative"))?;
         let query = RangeQuery {
             base: base.map(|base| base.existing()).transpose()?,
             target: target.existing()?,
@@ -75,12 +80,14 @@ impl SnapshotMetadata for MetadataService {
     ) -> Reply<Batches<proto::GetMetadataDeltaResponse>> {
         let request = request.get_ref();
         let base = GivenId::new(Kind::Snapshot, "base_snapshot_id", &request.base_snapshot_id)?;
-        let target = GivenId::new(Kind::Snapshot, "target_snapshot_id", &request.target_snapshot_id)?;
+        let target =
+            GivenId::new(Kind::Snapshot, "target_snapshot_id", &request.target_snapshot_id)?;
         let render = |volume_capacity_bytes, block_metadata| proto::GetMetadataDeltaResponse {
             block_metadata_type: VARIABLE_LENGTH,
             volume_capacity_bytes,
             block_metadata,
         };
-        self.stream((Some(base), target), (request.starting_offset, request.max_results), render).await
+        self.stream((Some(base), target), (request.starting_offset, request.max_results), render)
+            .await
     }
 }

@@ -28,12 +28,18 @@ impl node_server::Node for NodeService {
             Rpc::GetVolumeHealth,
             Rpc::GetStorageHealth,
         ];
-        let kinds = rpcs.into_iter().map(|rpc| capability::Type::Rpc(capability::Rpc { r#type: rpc.into() }));
-        let capabilities = kinds.map(|kind| proto::NodeServiceCapability { r#type: Some(kind) }).collect();
+        let kinds = rpcs
+            .into_iter()
+            .map(|rpc| capability::Type::Rpc(capability::Rpc { r#type: rpc.into() }));
+        let capabilities =
+            kinds.map(|kind| proto::NodeServiceCapability { r#type: Some(kind) }).collect();
         reply(proto::NodeGetCapabilitiesResponse { capabilities })
     }
 
-    async fn node_get_info(&self, _: Request<proto::NodeGetInfoRequest>) -> Reply<proto::NodeGetInfoResponse> {
+    async fn node_get_info(
+        &self,
+        _: Request<proto::NodeGetInfoRequest>,
+    ) -> Reply<proto::NodeGetInfoResponse> {
         let shared = self.node.settings.pools.iter().filter(|pool| pool.sharing.is_some());
         let mut reaches: Vec<_> = shared.map(|pool| Reach::SharedPool(pool.name.clone())).collect();
         reaches.push(Reach::Node(self.node.id().into()));
@@ -52,7 +58,9 @@ impl node_server::Node for NodeService {
         let id = parse::volume_id(&request.volume_id)?;
         let staging = parse::path("staging_target_path", &request.staging_target_path)?;
         let capability = parse::capability(request.volume_capability.as_ref())?.on_node()?;
-        self.node.stage(id.existing()?, staging, capability, Secrets::read(&request.secrets)).await?;
+        self.node
+            .stage(id.existing()?, staging, capability, Secrets::read(&request.secrets))
+            .await?;
         reply(proto::NodeStageVolumeResponse {})
     }
 
@@ -76,11 +84,15 @@ impl node_server::Node for NodeService {
         let target = parse::path("target_path", &request.target_path)?;
         let capability = parse::capability(request.volume_capability.as_ref())?.on_node()?;
         if request.staging_target_path.is_empty() {
-            return Err(Status::failed_precondition("staging_target_path is required; call NodeStageVolume first"));
+            return Err(Status::failed_precondition(
+                "staging_target_path is required; call NodeStageVolume first",
+            ));
         }
         let staging = parse::path("staging_target_path", &request.staging_target_path)?;
         if target.starts_with(&staging) || staging.starts_with(&target) {
-            return Err(parse::invalid("target_path and staging_target_path must not lie within one another"));
+            return Err(parse::invalid(
+                "target_path and staging_target_path must not lie within one another",
+            ));
         }
         self.node.publish(id.existing()?, staging, target, capability, request.readonly).await?;
         reply(proto::NodePublishVolumeResponse {})
@@ -123,7 +135,8 @@ impl node_server::Node for NodeService {
         &self,
         _: Request<proto::NodeGetStorageHealthRequest>,
     ) -> Reply<proto::NodeGetStorageHealthResponse> {
-        let backend_health = self.node.pool_health().await.into_iter().map(render::pool_health).collect();
+        let backend_health =
+            self.node.pool_health().await.into_iter().map(render::pool_health).collect();
         reply(proto::NodeGetStorageHealthResponse { backend_health })
     }
 
@@ -140,7 +153,9 @@ impl node_server::Node for NodeService {
         };
         let usage = match self.node.usage(id.existing()?, path).await? {
             Usage::Device { size } => vec![entry(Unit::Bytes, [size, 0, 0])],
-            Usage::Filesystem { bytes, inodes } => vec![entry(Unit::Bytes, bytes), entry(Unit::Inodes, inodes)],
+            Usage::Filesystem { bytes, inodes } => {
+                vec![entry(Unit::Bytes, bytes), entry(Unit::Inodes, inodes)]
+            }
         };
         reply(proto::NodeGetVolumeStatsResponse { usage })
     }

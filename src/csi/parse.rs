@@ -9,7 +9,9 @@ use tonic::Status;
 use super::proto::volume_capability::AccessType;
 use super::proto::volume_capability::access_mode::Mode as AccessMode;
 use super::proto::volume_content_source::Type as Source;
-use super::proto::{CapacityRange, Topology, TopologyRequirement, VolumeCapability, VolumeContentSource};
+use super::proto::{
+    CapacityRange, Topology, TopologyRequirement, VolumeCapability, VolumeContentSource,
+};
 use crate::block::MountOptions;
 use crate::controller::{Cursor, Locality};
 use crate::kubernetes::{TOPOLOGY_KEY, is_shared_key};
@@ -44,7 +46,9 @@ pub fn required<T>(field: &str, value: Option<T>) -> Result<T, Status> {
 }
 
 pub fn name(value: &str) -> Result<String, Status> {
-    if text("name", value, LONGEST_STRING)?.contains(|c: char| c.is_control() && !matches!(c, '\t' | '\n' | '\r')) {
+    if text("name", value, LONGEST_STRING)?
+        .contains(|c: char| c.is_control() && !matches!(c, '\t' | '\n' | '\r'))
+    {
         return Err(invalid("name must not contain control characters"));
     }
     tracing::Span::current().record("subject", value);
@@ -71,7 +75,9 @@ impl<'a> GivenId<'a> {
     }
 
     pub fn existing(&self) -> Result<ImageId, Status> {
-        self.issued().ok_or_else(|| Status::not_found(format!("{} {:?} does not exist", self.kind, self.text)))
+        self.issued().ok_or_else(|| {
+            Status::not_found(format!("{} {:?} does not exist", self.kind, self.text))
+        })
     }
 }
 
@@ -96,7 +102,9 @@ pub fn content_source(source: &VolumeContentSource) -> Result<GivenId<'_>, Statu
         Source::Snapshot(source) => {
             GivenId::new(Kind::Snapshot, "volume_content_source's snapshot_id", &source.snapshot_id)
         }
-        Source::Volume(source) => GivenId::new(Kind::Volume, "volume_content_source's volume_id", &source.volume_id),
+        Source::Volume(source) => {
+            GivenId::new(Kind::Volume, "volume_content_source's volume_id", &source.volume_id)
+        }
     }
 }
 
@@ -115,8 +123,13 @@ pub fn any_path(field: &str, value: &str) -> Result<PathBuf, Status> {
 /// A path to mount on.
 pub fn path(field: &str, value: &str) -> Result<PathBuf, Status> {
     let path = any_path(field, value)?;
-    if !path.is_absolute() || path.parent().is_none() || path.components().any(|part| part == Component::ParentDir) {
-        return Err(invalid(format!("{field} must be an absolute path below /, without \"..\"; it is {value:?}")));
+    if !path.is_absolute()
+        || path.parent().is_none()
+        || path.components().any(|part| part == Component::ParentDir)
+    {
+        return Err(invalid(format!(
+            "{field} must be an absolute path below /, without \"..\"; it is {value:?}"
+        )));
     }
     Ok(path)
 }
@@ -127,13 +140,19 @@ pub fn size_range(range: Option<CapacityRange>) -> Result<SizeRange, Status> {
         return Err(invalid("capacity_range must not be negative"));
     };
     if limit != 0 && required > limit {
-        return Err(invalid(format!("capacity_range: required_bytes, {required}, is more than limit_bytes, {limit}")));
+        return Err(invalid(format!(
+            "capacity_range: required_bytes, {required}, is more than limit_bytes, {limit}"
+        )));
     }
     Ok(SizeRange { required, limit })
 }
 
-pub fn bounded<'a>(field: &str, map: &'a HashMap<String, String>) -> Result<&'a HashMap<String, String>, Status> {
-    within(field, map.iter().map(|(key, value)| key.len() + value.len()).sum(), LARGEST_COLLECTION).map(|()| map)
+pub fn bounded<'a>(
+    field: &str,
+    map: &'a HashMap<String, String>,
+) -> Result<&'a HashMap<String, String>, Status> {
+    within(field, map.iter().map(|(key, value)| key.len() + value.len()).sum(), LARGEST_COLLECTION)
+        .map(|()| map)
 }
 
 pub fn parameters(given: &HashMap<String, String>) -> Result<Parameters, Status> {
@@ -152,7 +171,8 @@ pub struct GivenCapability<'a> {
 pub fn capability(given: Option<&VolumeCapability>) -> Result<GivenCapability<'_>, Status> {
     let given = required("volume_capability", given)?;
     let access_type = required("volume_capability's block or mount", given.access_type.as_ref())?;
-    let mode = given.access_mode.map(|mode| mode.mode()).filter(|mode| *mode != AccessMode::Unknown);
+    let mode =
+        given.access_mode.map(|mode| mode.mode()).filter(|mode| *mode != AccessMode::Unknown);
     if let AccessType::Mount(mount) = access_type {
         within("mount_flags", mount.mount_flags.iter().map(String::len).sum(), LARGEST_COLLECTION)?;
     }
@@ -178,12 +198,19 @@ impl GivenCapability<'_> {
             AccessMode::SingleNodeWriter | AccessMode::SingleNodeMultiWriter => Ok(Mode::Writers),
             AccessMode::SingleNodeSingleWriter => Ok(Mode::SingleWriter),
             AccessMode::SingleNodeReaderOnly | AccessMode::MultiNodeReaderOnly => Ok(Mode::Readers),
-            AccessMode::MultiNodeMultiWriter if matches!(self.access_type, AccessType::Block(_)) => Ok(Mode::Writers),
-            AccessMode::MultiNodeSingleWriter | AccessMode::MultiNodeMultiWriter | AccessMode::Unknown => {
+            AccessMode::MultiNodeMultiWriter
+                if matches!(self.access_type, AccessType::Block(_)) =>
+            {
+                Ok(Mode::Writers)
+            }
+            AccessMode::MultiNodeSingleWriter
+            | AccessMode::MultiNodeMultiWriter
+            | AccessMode::Unknown => {
                 let mode = self.mode.as_str_name();
                 Err(invalid(format!(
-                    "access mode {mode} is refused, since a filesystem that one node writes cannot be mounted on another; \
-                     use ReadWriteOnce, or ReadWriteMany with volumeMode Block in a shared pool"
+                    "access mode {mode} is refused, since a filesystem that one node writes cannot \
+                     be mounted on another; use ReadWriteOnce, or ReadWriteMany with volumeMode \
+                     Block in a shared pool"
                 )))
             }
         }
@@ -204,11 +231,12 @@ impl GivenCapability<'_> {
     }
 }
 
-/// With `has_content`, ReadOnlyMany does not, though a local volume has only one node to be read on.
+/// With `has_content`, ReadOnlyMany does not, though a local volume has only one node to be read
+/// on.
 pub fn needs_shared_pool(capabilities: &[GivenCapability], has_content: bool) -> bool {
-    capabilities
-        .iter()
-        .any(|given| given.is_multi_node() && !(has_content && given.mode == AccessMode::MultiNodeReaderOnly))
+    capabilities.iter().any(|given| {
+        given.is_multi_node() && !(has_content && given.mode == AccessMode::MultiNodeReaderOnly)
+    })
 }
 
 /// The one kind of access that a new volume is made for.
@@ -217,7 +245,8 @@ pub fn common_access(capabilities: &[GivenCapability]) -> Result<Access, Status>
     let first = accesses.next().unwrap_or(Ok(Access::Mount(None)))?;
     accesses.try_fold(first, |so_far, next| match (so_far, next?) {
         (one, other) if one == other => Ok(one),
-        (Access::Mount(None), named @ Access::Mount(_)) | (named @ Access::Mount(_), Access::Mount(None)) => Ok(named),
+        (Access::Mount(None), named @ Access::Mount(_))
+        | (named @ Access::Mount(_), Access::Mount(None)) => Ok(named),
         _ => Err(invalid("volume_capabilities must agree: all block, or all one filesystem")),
     })
 }
@@ -230,11 +259,20 @@ fn node_of(topology: &Topology) -> Option<String> {
 }
 
 pub fn locality(requirement: Option<&TopologyRequirement>) -> Result<Locality, Status> {
-    let Some(TopologyRequirement { requisite, preferred }) = requirement else { return Ok(Locality::default()) };
+    let Some(TopologyRequirement { requisite, preferred }) = requirement else {
+        return Ok(Locality::default());
+    };
     let allowed: Option<Vec<_>> = requisite.iter().map(node_of).collect();
-    let (allowed, preferred) = (allowed.filter(|nodes| !nodes.is_empty()), preferred.first().and_then(node_of));
-    if preferred.as_ref().zip(allowed.as_ref()).is_some_and(|(preferred, allowed)| !allowed.contains(preferred)) {
-        return Err(invalid("accessibility_requirements: every preferred topology must also be requisite"));
+    let allowed = allowed.filter(|nodes| !nodes.is_empty());
+    let preferred = preferred.first().and_then(node_of);
+    if preferred
+        .as_ref()
+        .zip(allowed.as_ref())
+        .is_some_and(|(preferred, allowed)| !allowed.contains(preferred))
+    {
+        return Err(invalid(
+            "accessibility_requirements: every preferred topology must also be requisite",
+        ));
     }
     Ok(Locality { preferred, allowed })
 }
@@ -244,9 +282,16 @@ pub fn only_at(topology: Option<&Topology>) -> Locality {
 }
 
 /// Where a page starts, and how many entries it may have.
-pub fn page(kind: Kind, token: &str, max_entries: i32) -> Result<(Option<Cursor>, Option<usize>), Status> {
-    let most = usize::try_from(max_entries).map_err(|_| invalid("max_entries must not be negative"))?;
-    let stale = || Status::aborted("starting_token is not one that was handed out; start again without it");
-    let after = (!token.is_empty()).then(|| Cursor::parse(kind, token).ok_or_else(stale)).transpose()?;
+pub fn page(
+    kind: Kind,
+    token: &str,
+    max_entries: i32,
+) -> Result<(Option<Cursor>, Option<usize>), Status> {
+    let most =
+        usize::try_from(max_entries).map_err(|_| invalid("max_entries must not be negative"))?;
+    let stale =
+        || Status::aborted("starting_token is not one that was handed out; start again without it");
+    let after =
+        (!token.is_empty()).then(|| Cursor::parse(kind, token).ok_or_else(stale)).transpose()?;
     Ok((after, (most > 0).then_some(most)))
 }

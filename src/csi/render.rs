@@ -23,7 +23,9 @@ pub fn volume(Located { image, reach }: &Located) -> proto::Volume {
         accessible_topology: vec![topology([reach])],
         content_source: image.source.map(|source| {
             let source = match source.kind {
-                Kind::Snapshot => Source::Snapshot(SnapshotSource { snapshot_id: source.to_string() }),
+                Kind::Snapshot => {
+                    Source::Snapshot(SnapshotSource { snapshot_id: source.to_string() })
+                }
                 Kind::Volume => Source::Volume(VolumeSource { volume_id: source.to_string() }),
             };
             proto::VolumeContentSource { r#type: Some(source) }
@@ -46,7 +48,10 @@ pub fn snapshot(Located { image, .. }: &Located) -> proto::Snapshot {
     }
 }
 
-pub fn volume_health(id: ImageId, conditions: impl IntoIterator<Item = Condition>) -> Option<proto::VolumeHealth> {
+pub fn volume_health(
+    id: ImageId,
+    conditions: impl IntoIterator<Item = Condition>,
+) -> Option<proto::VolumeHealth> {
     let entry = |Condition { severity, reason, message }| {
         let status = match severity {
             Severity::Degraded => proto::VolumeHealthErrorType::Degraded,
@@ -64,7 +69,9 @@ pub fn volume_health(id: ImageId, conditions: impl IntoIterator<Item = Condition
 pub fn pool_health(Condition { severity, reason, message }: Condition) -> StorageBackendHealth {
     let status = match severity {
         Severity::Degraded => proto::StorageHealthErrorType::StorageDegraded,
-        Severity::Inaccessible | Severity::DataLoss => proto::StorageHealthErrorType::StorageUnreachable,
+        Severity::Inaccessible | Severity::DataLoss => {
+            proto::StorageHealthErrorType::StorageUnreachable
+        }
     };
     StorageBackendHealth { status: status.into(), reason, message, volume_capability: None }
 }

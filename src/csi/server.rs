@@ -26,7 +26,8 @@ use crate::controller::admin::{AdminService, NodeAdminService};
 use crate::os::if_exists;
 use crate::peer::{Calls, LogLayer, Tls};
 
-/// A larger request is refused by its length prefix, unread. This holds the topology of 5,000 nodes.
+/// A larger request is refused by its length prefix, unread. This holds the topology of 5,000
+/// nodes.
 const LARGEST_REQUEST: usize = 1 << 20;
 
 #[derive(Debug, thiserror::Error)]
@@ -50,7 +51,9 @@ struct SocketFile(PathBuf);
 impl Drop for SocketFile {
     fn drop(&mut self) {
         // By now a successor may be listening here.
-        _ = with_folder_locked(&self.0, || if is_live(&self.0)? { Ok(()) } else { fs::remove_file(&self.0) });
+        _ = with_folder_locked(&self.0, || {
+            if is_live(&self.0)? { Ok(()) } else { fs::remove_file(&self.0) }
+        });
     }
 }
 
@@ -59,7 +62,9 @@ impl Socket {
     pub fn bind(path: &Path) -> Result<Self, SocketError> {
         let bind = || {
             match if_exists(path.symlink_metadata())? {
-                Some(found) if !found.file_type().is_socket() => return Ok(Err(SocketError::NotASocket(path.into()))),
+                Some(found) if !found.file_type().is_socket() => {
+                    return Ok(Err(SocketError::NotASocket(path.into())));
+                }
                 Some(_) if is_live(path)? => return Ok(Err(SocketError::Live(path.into()))),
                 Some(_) => fs::remove_file(path)?,
                 None => {}
@@ -105,29 +110,53 @@ pub struct Services {
 
 impl Services {
     /// Serves until `stop`, and then finishes the calls under way.
-    pub async fn serve(self, socket: Socket, stop: &CancellationToken) -> Result<(), tonic::transport::Error> {
+    pub async fn serve(
+        self,
+        socket: Socket,
+        stop: &CancellationToken,
+    ) -> Result<(), tonic::transport::Error> {
         let Socket { listener, file: _file } = socket;
         let controller = self.controller.as_ref().map(|service| &service.controller);
-        let groups = controller.cloned().map(|controller| GroupControllerServer::new(GroupService { controller }));
-        let metadata =
-            controller.cloned().map(|controller| SnapshotMetadataServer::new(MetadataService { controller }));
-        let admin = controller.cloned().map(|controller| AdminServer::new(AdminService { controller, tls: self.tls }));
-        let node_admin =
-            self.node.as_ref().map(|own| NodeAdminServer::new(NodeAdminService { node: Arc::clone(&own.node) }));
+        let groups = controller
+            .cloned()
+            .map(|controller| GroupControllerServer::new(GroupService { controller }));
+        let metadata = controller
+            .cloned()
+            .map(|controller| SnapshotMetadataServer::new(MetadataService { controller }));
+        let admin = controller
+            .cloned()
+            .map(|controller| AdminServer::new(AdminService { controller, tls: self.tls }));
+        let node_admin = self
+            .node
+            .as_ref()
+            .map(|own| NodeAdminServer::new(NodeAdminService { node: Arc::clone(&own.node) }));
         let controller = self.controller.map(ControllerServer::new);
         let calls = Calls::default();
         let server = tonic::transport::Server::builder()
             .layer(calls.clone())
             .layer(LogLayer)
-            .add_service(IdentityServer::new(IdentityService).max_decoding_message_size(LARGEST_REQUEST))
-            .add_optional_service(controller.map(|service| service.max_decoding_message_size(LARGEST_REQUEST)))
-            .add_optional_service(
-                self.node.map(|node| NodeServer::new(node).max_decoding_message_size(LARGEST_REQUEST)),
+            .add_service(
+                IdentityServer::new(IdentityService).max_decoding_message_size(LARGEST_REQUEST),
             )
-            .add_optional_service(groups.map(|service| service.max_decoding_message_size(LARGEST_REQUEST)))
-            .add_optional_service(metadata.map(|service| service.max_decoding_message_size(LARGEST_REQUEST)))
-            .add_optional_service(admin.map(|service| service.max_decoding_message_size(LARGEST_REQUEST)))
-            .add_optional_service(node_admin.map(|service| service.max_decoding_message_size(LARGEST_REQUEST)))
+            .add_optional_service(
+                controller.map(|service| service.max_decoding_message_size(LARGEST_REQUEST)),
+            )
+            .add_optional_service(
+                self.node
+                    .map(|node| NodeServer::new(node).max_decoding_message_size(LARGEST_REQUEST)),
+            )
+            .add_optional_service(
+                groups.map(|service| service.max_decoding_message_size(LARGEST_REQUEST)),
+            )
+            .add_optional_service(
+                metadata.map(|service| service.max_decoding_message_size(LARGEST_REQUEST)),
+            )
+            .add_optional_service(
+                admin.map(|service| service.max_decoding_message_size(LARGEST_REQUEST)),
+            )
+            .add_optional_service(
+                node_admin.map(|service| service.max_decoding_message_size(LARGEST_REQUEST)),
+            )
             .serve_with_incoming_shutdown(UnixListenerStream::new(listener), stop.cancelled());
         calls.drive(server, stop).await
     }

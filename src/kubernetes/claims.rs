@@ -26,8 +26,9 @@ impl Kubernetes {
             return Ok(None);
         }
         let claim = self.within::<PersistentVolumeClaim>(namespace).get(name).await?;
-        let is_unbound =
-            |claim: &PersistentVolumeClaim| claim.spec.as_ref().is_none_or(|spec| spec.volume_name.is_none());
+        let is_unbound = |claim: &PersistentVolumeClaim| {
+            claim.spec.as_ref().is_none_or(|spec| spec.volume_name.is_none())
+        };
         Ok(claim.filter(is_unbound).and_then(|claim| claim.metadata.uid))
     }
 
@@ -35,17 +36,27 @@ impl Kubernetes {
     pub async fn snapshot_handles(&self) -> Result<Vec<ImageId>> {
         let kind = GroupVersionKind::gvk("snapshot.storage.k8s.io", "v1", "VolumeSnapshotContent");
         // Where there are no such objects, the chart grants no right to ask for them.
-        if !bounded(self.client.list_api_groups()).await?.groups.iter().any(|group| group.name == kind.group) {
+        if !bounded(self.client.list_api_groups())
+            .await?
+            .groups
+            .iter()
+            .any(|group| group.name == kind.group)
+        {
             return Ok(Vec::new());
         }
         // It is a custom resource, so there is no type for it.
         let read = |content: &DynamicObject| {
             let source = &content.data["spec"]["source"];
-            let handles =
-                [&content.data["status"]["snapshotHandle"], &source["snapshotHandle"], &source["volumeHandle"]];
+            let handles = [
+                &content.data["status"]["snapshotHandle"],
+                &source["snapshotHandle"],
+                &source["volumeHandle"],
+            ];
             handles.into_iter().find_map(Value::as_str)?.parse().ok()
         };
-        Objects(Api::all_with(self.client.clone(), &ApiResource::from_gvk(&kind))).list("", read).await
+        Objects(Api::all_with(self.client.clone(), &ApiResource::from_gvk(&kind)))
+            .list("", read)
+            .await
     }
 
     /// Posts an Event on a PV's claim, if it has one.
@@ -79,22 +90,34 @@ impl Kubernetes {
     /// The claim's pods that have started, and that something would replace.
     pub async fn replaceable_pods(&self, claim: &ClaimName) -> Result<Vec<PodIdentity>> {
         let read = |pod: &Pod| {
-            let is_owned = pod.owner_references().iter().any(|owner| owner.controller == Some(true));
-            let found = view::Pod::read(pod).filter(|found| is_owned && is_running(pod) && !found.is_ending)?;
+            let is_owned =
+                pod.owner_references().iter().any(|owner| owner.controller == Some(true));
+            let found = view::Pod::read(pod)
+                .filter(|found| is_owned && is_running(pod) && !found.is_ending)?;
             Some((found.claims, PodIdentity { name: pod.name_any(), uid: pod.uid()? }))
         };
         let pods = self.within(&claim.namespace).list("", read).await?;
-        Ok(pods.into_iter().filter(|(claims, _)| claims.contains(claim)).map(|(_, identity)| identity).collect())
+        Ok(pods
+            .into_iter()
+            .filter(|(claims, _)| claims.contains(claim))
+            .map(|(_, identity)| identity)
+            .collect())
     }
 
     /// As `kubectl drain` does it, so a disruption budget may refuse.
-    pub async fn evict(&self, namespace: &str, PodIdentity { name, uid }: &PodIdentity) -> Result<()> {
+    pub async fn evict(
+        &self,
+        namespace: &str,
+        PodIdentity { name, uid }: &PodIdentity,
+    ) -> Result<()> {
         let eviction = json!({
             "apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name},
             "deleteOptions": {"preconditions": {"uid": uid}},
         });
         let pods = self.within::<Pod>(namespace).0;
         let options = Default::default();
-        bounded(pods.create_subresource::<_, Value>("eviction", name, &options, &eviction)).await.map(drop)
+        bounded(pods.create_subresource::<_, Value>("eviction", name, &options, &eviction))
+            .await
+            .map(drop)
     }
 }

@@ -31,7 +31,8 @@ fn plugin_in(pod: &Pod) -> Option<Plugin> {
     }
     let spec = pod.spec.as_ref()?;
     let mut ports = spec.containers.iter().flat_map(|container| container.ports.iter().flatten());
-    let port = ports.find(|port| port.name.as_deref() == Some("peer"))?.container_port.try_into().ok()?;
+    let port =
+        ports.find(|port| port.name.as_deref() == Some("peer"))?.container_port.try_into().ok()?;
     let address = SocketAddr::new(pod.status.as_ref()?.pod_ip.as_ref()?.parse().ok()?, port);
     Some(Plugin { node: spec.node_name.clone()?, address, pod_uid: pod.metadata.uid.clone()? })
 }

@@ -31,8 +31,13 @@ fn name_of(node: &str) -> String {
 
 impl Kubernetes {
     pub async fn watch_guard_pods(&self) -> Watch<GuardPod> {
-        let read =
-            |pod: &Pod| Some(GuardPod { node: node_of(pod)?, is_running: is_running(pod), has_ended: has_ended(pod) });
+        let read = |pod: &Pod| {
+            Some(GuardPod {
+                node: node_of(pod)?,
+                is_running: is_running(pod),
+                has_ended: has_ended(pod),
+            })
+        };
         self.own().watch(LABEL, read).await
     }
 
@@ -53,7 +58,10 @@ impl Kubernetes {
             ..Default::default()
         };
         let metadata = self.guard_pod(node).await?.metadata;
-        self.own().create(&PodDisruptionBudget { metadata, spec: Some(spec), status: None }).await.map(drop)
+        self.own()
+            .create(&PodDisruptionBudget { metadata, spec: Some(spec), status: None })
+            .await
+            .map(drop)
     }
 
     pub async fn delete_guard_pod(&self, node: &str) -> Result<()> {
@@ -66,11 +74,16 @@ impl Kubernetes {
 
     async fn guard_pod(&self, node: &str) -> Result<Pod> {
         let template = self.own::<PodTemplate>().get(TEMPLATE).await?;
-        let template = template.ok_or_else(|| Error(format!("the PodTemplate {TEMPLATE} is missing")))?;
+        let template =
+            template.ok_or_else(|| Error(format!("the PodTemplate {TEMPLATE} is missing")))?;
         // A drain refuses outright to deal with a pod that has no controller.
         let owner = template.controller_owner_ref(&());
         let template = template.template.unwrap_or_default();
-        let mut pod = Pod { metadata: template.metadata.unwrap_or_default(), spec: template.spec, status: None };
+        let mut pod = Pod {
+            metadata: template.metadata.unwrap_or_default(),
+            spec: template.spec,
+            status: None,
+        };
         pod.metadata.name = Some(name_of(node));
         pod.owner_references_mut().extend(owner);
         pod.labels_mut().insert(LABEL.into(), topology_value(node));

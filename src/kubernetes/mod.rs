@@ -22,7 +22,8 @@ pub use discovery::Plugin;
 pub use error::{Error, Result};
 pub use objects::is_object_name;
 pub use topology::{
-    LONGEST_SHARED_NAME, Reach, TOPOLOGY_KEY, is_shared_key, label_of, topology_value, volume_of_label,
+    LONGEST_SHARED_NAME, Reach, TOPOLOGY_KEY, is_shared_key, label_of, topology_value,
+    volume_of_label,
 };
 pub use watch::Watch;
 

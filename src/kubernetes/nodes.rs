@@ -29,14 +29,22 @@ impl Kubernetes {
 
     /// Whether Kubernetes has, or is making, an attachment of the volume to the node.
     pub async fn wants_attached(&self, id: ImageId, node: &str) -> Result<bool> {
-        let digest = ring::digest::digest(&ring::digest::SHA256, format!("{id}{DRIVER_NAME}{node}").as_bytes());
-        let name = digest.as_ref().iter().fold("csi-".to_owned(), |name, byte| format!("{name}{byte:02x}"));
+        let digest = ring::digest::digest(
+            &ring::digest::SHA256,
+            format!("{id}{DRIVER_NAME}{node}").as_bytes(),
+        );
+        let name = digest
+            .as_ref()
+            .iter()
+            .fold("csi-".to_owned(), |name, byte| format!("{name}{byte:02x}"));
         Ok(self.all::<VolumeAttachment>().get(&name).await?.is_some())
     }
 
-    /// Whether this pod holds a sidecar's lease, which is how the controller's replicas pick one of them.
+    /// Whether this pod holds a sidecar's lease, which is how the controller's replicas pick one of
+    /// them.
     pub async fn leads(&self, lease: &str) -> Result<bool> {
-        let holder = self.own::<Lease>().get(lease).await?.and_then(|lease| lease.spec?.holder_identity);
+        let holder =
+            self.own::<Lease>().get(lease).await?.and_then(|lease| lease.spec?.holder_identity);
         Ok(nix::unistd::gethostname().is_ok_and(|own| own.to_str() == holder.as_deref()))
     }
 }

@@ -14,9 +14,15 @@ use super::{Kubernetes, Result};
 const REQUEST_DEADLINE: Duration = Duration::from_secs(10);
 
 /// What a type needs to be read from the API server and written to it.
-pub trait Object: Resource + Clone + Debug + Serialize + DeserializeOwned + Send + Sync + 'static {}
+pub trait Object:
+    Resource + Clone + Debug + Serialize + DeserializeOwned + Send + Sync + 'static
+{
+}
 
-impl<K: Resource + Clone + Debug + Serialize + DeserializeOwned + Send + Sync + 'static> Object for K {}
+impl<K: Resource + Clone + Debug + Serialize + DeserializeOwned + Send + Sync + 'static> Object
+    for K
+{
+}
 
 /// The objects of one kind, in one namespace or in all.
 pub struct Objects<K>(pub Api<K>);
@@ -34,7 +40,9 @@ impl Kubernetes {
     }
 
     /// Those in the driver's own namespace.
-    pub(super) fn own<K: Resource<DynamicType = (), Scope = NamespaceResourceScope>>(&self) -> Objects<K> {
+    pub(super) fn own<K: Resource<DynamicType = (), Scope = NamespaceResourceScope>>(
+        &self,
+    ) -> Objects<K> {
         self.within(self.client.default_namespace())
     }
 }
@@ -95,7 +103,8 @@ impl<K: Object> Objects<K> {
 
     /// With a uid, only that very object and not a later one of its name.
     pub async fn delete(&self, name: &str, uid: Option<String>) -> Result<()> {
-        let only = DeleteParams::default().preconditions(Preconditions { uid, resource_version: None });
+        let only =
+            DeleteParams::default().preconditions(Preconditions { uid, resource_version: None });
         bounded(self.0.delete_opt(name, &only)).await.map(drop)
     }
 
@@ -122,7 +131,9 @@ pub async fn bounded<T>(request: impl Future<Output = kube::Result<T>>) -> Resul
 pub fn is_object_name(name: &str) -> bool {
     let is_edge = |character: char| character.is_ascii_lowercase() || character.is_ascii_digit();
     let is_label = |label: &str| {
-        label.starts_with(is_edge) && label.ends_with(is_edge) && label.chars().all(|c| is_edge(c) || c == '-')
+        label.starts_with(is_edge)
+            && label.ends_with(is_edge)
+            && label.chars().all(|c| is_edge(c) || c == '-')
     };
     name.len() <= 253 && name.split('.').all(is_label)
 }

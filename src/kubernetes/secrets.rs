@@ -10,8 +10,13 @@ use super::{Kubernetes, Result};
 const AUTHORITY_KEY: &str = "ca.crt";
 
 impl Kubernetes {
-    /// Stores each set of files under its name, unless a matching pair is there. Returns whether it did.
-    pub async fn ensure_secrets(&self, names: [&str; 2], files: [[(&str, String); 3]; 2]) -> Result<bool> {
+    /// Stores each set of files under its name, unless a matching pair is there. Returns whether it
+    /// did.
+    pub async fn ensure_secrets(
+        &self,
+        names: [&str; 2],
+        files: [[(&str, String); 3]; 2],
+    ) -> Result<bool> {
         let secrets = self.own::<Secret>();
         let authority = async |name| -> Result<_> {
             Ok(secrets.get(name).await?.and_then(|secret| secret.data?.remove(AUTHORITY_KEY)))
@@ -28,7 +33,12 @@ impl Kubernetes {
                 string_data: Some(files.map(|(file, content)| (file.into(), content)).into()),
                 ..Default::default()
             };
-            bounded(secrets.0.patch(name, &PatchParams::apply("bowline").force(), &Patch::Apply(&secret))).await?;
+            bounded(secrets.0.patch(
+                name,
+                &PatchParams::apply("bowline").force(),
+                &Patch::Apply(&secret),
+            ))
+            .await?;
         }
         Ok(true)
     }

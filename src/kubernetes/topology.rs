@@ -3,7 +3,8 @@
 use crate::pool::{ImageId, Key, Kind, Record};
 
 pub const TOPOLOGY_KEY: &str = "bowline.csi/node";
-/// With a shared pool's name, the key of the nodes that have it. A node that joins later thus reaches old volumes.
+/// With a shared pool's name, the key of the nodes that have it. A node that joins later thus
+/// reaches old volumes.
 const SHARED_KEY: &str = "bowline.csi/shared-";
 /// A label's name has 63 characters.
 pub const LONGEST_SHARED_NAME: usize = 56;
@@ -52,14 +53,24 @@ pub fn is_shared_key(key: &str) -> bool {
     key.starts_with(SHARED_KEY)
 }
 
-/// The node's id if a Kubernetes label can hold it, and otherwise its start and a hash of all of it.
+/// The node's id if a Kubernetes label can hold it, and otherwise its start and a hash of all of
+/// it.
 pub fn topology_value(node: &str) -> String {
     let is_edge = |character: char| character.is_ascii_alphanumeric();
     let is_allowed = |character: char| is_edge(character) || "-_.".contains(character);
-    if node.len() <= 63 && node.chars().all(is_allowed) && node.starts_with(is_edge) && node.ends_with(is_edge) {
+    if node.len() <= 63
+        && node.chars().all(is_allowed)
+        && node.starts_with(is_edge)
+        && node.ends_with(is_edge)
+    {
         return node.into();
     }
-    let start: String = node.chars().skip_while(|first| !is_edge(*first)).filter(|c| is_allowed(*c)).take(46).collect();
+    let start: String = node
+        .chars()
+        .skip_while(|first| !is_edge(*first))
+        .filter(|c| is_allowed(*c))
+        .take(46)
+        .collect();
     format!("{start}-{:.16}", Key::of(node).to_string()).trim_start_matches('-').into()
 }
 
@@ -69,7 +80,8 @@ mod tests {
 
     #[test]
     fn long_names_stay_distinct_and_fit_a_label() {
-        let [one, other] = ["1", "2"].map(|end| topology_value(&format!("{}{end}", "n".repeat(200))));
+        let [one, other] =
+            ["1", "2"].map(|end| topology_value(&format!("{}{end}", "n".repeat(200))));
         assert_ne!(one, other);
         assert_eq!(one.len(), 63);
         assert_eq!(topology_value("node-1.example"), "node-1.example");

@@ -11,7 +11,8 @@ use crate::DRIVER_NAME;
 use crate::pool::{ImageId, Kind};
 
 /// Either, on a node, keeps its volumes in place and lets a drain through. kured sets the second.
-const KEEP_VOLUMES: [&str; 2] = ["bowline.csi/keep-volumes", "weave.works/kured-reboot-in-progress"];
+const KEEP_VOLUMES: [&str; 2] =
+    ["bowline.csi/keep-volumes", "weave.works/kured-reboot-in-progress"];
 
 #[derive(Clone, PartialEq)]
 pub struct Node {
@@ -23,8 +24,11 @@ pub struct Node {
 
 impl Node {
     fn read(node: &core::Node) -> Option<Self> {
-        let is_set =
-            |key: &&str| node.annotations().get(*key).is_some_and(|value| !value.trim().eq_ignore_ascii_case("false"));
+        let is_set = |key: &&str| {
+            node.annotations()
+                .get(*key)
+                .is_some_and(|value| !value.trim().eq_ignore_ascii_case("false"))
+        };
         Some(Self {
             name: node.metadata.name.clone()?,
             labels: node.labels().clone(),
@@ -95,7 +99,8 @@ impl Class {
             node.labels.get(&rule.key).is_some_and(|label| rule.values.contains(label))
         };
         let terms = &self.allowed_topologies;
-        terms.is_empty() || terms.iter().any(|term| term.match_label_expressions.iter().flatten().all(holds))
+        terms.is_empty()
+            || terms.iter().any(|term| term.match_label_expressions.iter().flatten().all(holds))
     }
 }
 
@@ -146,15 +151,23 @@ pub struct View {
 impl View {
     fn new(nodes: Vec<Node>, volumes: Vec<Volume>, classes: Vec<Class>) -> Self {
         let nodes = nodes.into_iter().map(|node| (node.name.clone(), node)).collect();
-        Self { nodes, volumes: volumes.into_iter().map(|volume| (volume.id, volume)).collect(), classes }
+        Self {
+            nodes,
+            volumes: volumes.into_iter().map(|volume| (volume.id, volume)).collect(),
+            classes,
+        }
     }
 
     /// The nodes that take pods, and that the classes of all these volumes allow.
     pub fn takers_of(&self, ids: &[ImageId]) -> Vec<String> {
-        let is_theirs =
-            |class: &&Class| ids.iter().filter_map(|id| self.volumes.get(id)).any(|volume| volume.class == class.name);
+        let is_theirs = |class: &&Class| {
+            ids.iter()
+                .filter_map(|id| self.volumes.get(id))
+                .any(|volume| volume.class == class.name)
+        };
         let classes: Vec<_> = self.classes.iter().filter(is_theirs).collect();
-        let takes = |node: &&Node| !node.is_cordoned && classes.iter().all(|class| class.allows(node));
+        let takes =
+            |node: &&Node| !node.is_cordoned && classes.iter().all(|class| class.allows(node));
         self.nodes.values().filter(takes).map(|node| node.name.clone()).collect()
     }
 
@@ -222,7 +235,8 @@ mod tests {
             Node::read(&from_value(node).unwrap()).unwrap()
         };
         let id = format!("vol-{:016x}-{:032x}", 1, 2).parse().unwrap();
-        let volume = Volume { name: "pv".into(), id, follows: true, class: "zoned".into(), claim: None };
+        let volume =
+            Volume { name: "pv".into(), id, follows: true, class: "zoned".into(), claim: None };
         let allowed = json!([{"matchLabelExpressions": [{"key": "zone", "values": ["east"]}]}]);
         let class = json!({"metadata": {"name": "zoned"}, "allowedTopologies": allowed});
         let view = View::new(

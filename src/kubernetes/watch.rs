@@ -81,7 +81,8 @@ impl<T: Clone> Watch<T> {
 }
 
 impl<K: Object> Objects<K> {
-    /// Follows what `keep` takes from each object that has these labels. Waits for the first listing.
+    /// Follows what `keep` takes from each object that has these labels. Waits for the first
+    /// listing.
     pub async fn watch<T>(self, labels: &str, keep: fn(&K) -> Option<T>) -> Watch<T>
     where
         T: Clone + PartialEq + Send + Sync + 'static,
@@ -94,7 +95,8 @@ impl<K: Object> Objects<K> {
     where
         T: Clone + PartialEq + Send + Sync + 'static,
     {
-        self.watch_chosen(watcher::Config::default().fields(&format!("metadata.name={name}")), keep).await
+        self.watch_chosen(watcher::Config::default().fields(&format!("metadata.name={name}")), keep)
+            .await
     }
 
     async fn watch_chosen<T>(self, choice: watcher::Config, keep: fn(&K) -> Option<T>) -> Watch<T>
@@ -107,7 +109,8 @@ impl<K: Object> Objects<K> {
         let mut events = watcher::watcher(self.0, choice.any_semantic()).default_backoff().boxed();
         tokio::spawn(async move {
             while let Some(event) = events.next().await {
-                let event = event.inspect_err(|error| tracing::warn!(%error, "cannot watch Kubernetes"));
+                let event =
+                    event.inspect_err(|error| tracing::warn!(%error, "cannot watch Kubernetes"));
                 if let Some(news) = event.ok().and_then(|event| news_in(event, keep, &store)) {
                     writer.apply_watcher_event(&news);
                     if !matches!(news, Event::Init | Event::InitApply(_)) {
@@ -130,7 +133,9 @@ fn news_in<K: Resource, T: Clone + PartialEq>(
     let kept = |object: &K, value| Kept { uid: object.uid().unwrap_or_default().into(), value };
     let now = match event {
         Event::Init => return Some(Event::Init),
-        Event::InitApply(object) => return Some(Event::InitApply(kept(&object, Some(keep(&object)?)))),
+        Event::InitApply(object) => {
+            return Some(Event::InitApply(kept(&object, Some(keep(&object)?))));
+        }
         Event::InitDone => return Some(Event::InitDone),
         Event::Apply(object) => kept(&object, keep(&object)),
         Event::Delete(object) => kept(&object, None),

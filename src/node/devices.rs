@@ -1,7 +1,7 @@
 //! Finds each volume's loop devices and mounts.
 //!
-//! The kernel is searched once, at start-up. What is kept afterwards are hints, each checked against
-//! the kernel whenever it is used, so no call's cost grows with the number of volumes.
+//! The kernel is searched once, at start-up. What is kept afterwards are hints, each checked
+//! against the kernel whenever it is used, so no call's cost grows with the number of volumes.
 
 use std::collections::HashMap;
 use std::fs::{File, Metadata};
@@ -14,7 +14,8 @@ use parking_lot::Mutex;
 use super::Result;
 use crate::block::mount::Source;
 use crate::block::{
-    Disk, Limits, LoopDevice, LoopNumber, LoopSupply, Mapping, Mount, Owner, PodCgroup, luks, mount_table,
+    Disk, Limits, LoopDevice, LoopNumber, LoopSupply, Mapping, Mount, Owner, PodCgroup, luks,
+    mount_table,
 };
 use crate::os::Context;
 use crate::pool::{ImageId, Key};
@@ -65,14 +66,18 @@ pub(super) fn shows(source: Source, id: ImageId) -> bool {
 
 /// Every device that goes by a volume's name, and does not have another node's mark.
 pub(super) fn in_kernel(owner: Owner) -> Result<Vec<(LoopNumber, ImageId)>> {
-    let unmarked = LoopNumber::all()?.into_iter().filter(|number| number.owner().is_none_or(|mark| mark == owner));
+    let unmarked = LoopNumber::all()?
+        .into_iter()
+        .filter(|number| number.owner().is_none_or(|mark| mark == owner));
     Ok(unmarked.filter_map(|number| Some((number, Role::of(number)?.volume()))).collect())
 }
 
 /// A copy of the pool has images of the same names, and its devices are not ours.
 pub(super) fn is_anothers(number: LoopNumber, image: Option<&Metadata>) -> bool {
-    let is_in_place = number.owner().is_none() && number.backing_name().is_some_and(|name| name.ends_with(".img"));
-    let maps_another = |image| matches!(LoopDevice::open(number), Ok(Some(device)) if !device.maps(image));
+    let is_in_place = number.owner().is_none()
+        && number.backing_name().is_some_and(|name| name.ends_with(".img"));
+    let maps_another =
+        |image| matches!(LoopDevice::open(number), Ok(Some(device)) if !device.maps(image));
     is_in_place && image.is_some_and(maps_another)
 }
 
@@ -114,7 +119,10 @@ impl Devices {
     }
 
     fn in_role(&self, role: Role) -> impl Iterator<Item = LoopNumber> {
-        self.hints(role.volume()).devices.into_iter().filter(move |number| Role::of(*number) == Some(role))
+        self.hints(role.volume())
+            .devices
+            .into_iter()
+            .filter(move |number| Role::of(*number) == Some(role))
     }
 
     /// The device that maps this very file, by device and inode.
@@ -149,7 +157,9 @@ impl Devices {
     pub fn view(&self, id: ImageId, lower: LoopNumber, disk: &Disk) -> Result<Option<LoopDevice>> {
         let node = disk.file().metadata().doing("inspect the device")?;
         for number in self.in_role(Role::View(id, lower)) {
-            if let Some(view) = LoopDevice::open(number)?.filter(|view| view.is_read_only() && view.maps(&node)) {
+            if let Some(view) =
+                LoopDevice::open(number)?.filter(|view| view.is_read_only() && view.maps(&node))
+            {
                 return Ok(Some(view));
             }
         }
@@ -159,7 +169,9 @@ impl Devices {
     /// Releases the read-only views that no mount shows any more.
     pub fn release_unused_views(&self, id: ImageId) -> Result<()> {
         let mut views = self.hints(id).devices;
-        views.retain(|number| matches!(Role::of(*number), Some(Role::View(owner, _)) if owner == id));
+        views.retain(
+            |number| matches!(Role::of(*number), Some(Role::View(owner, _)) if owner == id),
+        );
         if !views.is_empty() {
             let mounts = self.mounts(id)?;
             views.retain(|view| mounts.iter().all(|(_, source)| *source != Source::Device(*view)));
@@ -207,9 +219,11 @@ impl Devices {
         });
     }
 
-    /// Whether the mount at `path` was made writable, and its filesystem has since turned read-only.
+    /// Whether the mount at `path` was made writable, and its filesystem has since turned
+    /// read-only.
     pub fn has_turned_read_only(&self, id: ImageId, path: &Path, mount: &Mount) -> bool {
-        self.hints(id).mounts.contains(&(path.into(), true)) && mount.is_read_only().unwrap_or(false)
+        self.hints(id).mounts.contains(&(path.into(), true))
+            && mount.is_read_only().unwrap_or(false)
     }
 
     /// Where the volume is staged or published.

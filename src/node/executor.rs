@@ -88,7 +88,8 @@ impl Node {
         .await
     }
 
-    /// Reads a record or two. These do not queue behind changes, and one that overruns marks the pool as hung.
+    /// Reads a record or two. These do not queue behind changes, and one that overruns marks the
+    /// pool as hung.
     pub(super) async fn read<T: Send + 'static>(
         self: &Arc<Self>,
         place: Place,
@@ -108,7 +109,8 @@ impl Node {
         tokio::time::timeout(READ_DEADLINE, attempt).await.unwrap_or_else(|_| Err(slot.hung()))
     }
 
-    /// Looks at a pool as a whole, for a report that has to come soon whatever state the pool is in.
+    /// Looks at a pool as a whole, for a report that has to come soon whatever state the pool is
+    /// in.
     pub(super) async fn probe<T: Send + 'static>(
         self: &Arc<Self>,
         slot: &Arc<Slot>,
@@ -139,8 +141,11 @@ impl Node {
             return Ok(slot);
         }
         let unseen = self.slots.iter().filter(|slot| slot.id().is_none());
-        let attempts =
-            futures::future::join_all(unseen.map(|slot| self.probe(slot, |node, slot| slot.reach(node)))).await;
-        self.known_slot(pool).map_err(|absent| attempts.into_iter().find_map(Result::err).unwrap_or(absent))
+        let attempts = futures::future::join_all(
+            unseen.map(|slot| self.probe(slot, |node, slot| slot.reach(node))),
+        )
+        .await;
+        self.known_slot(pool)
+            .map_err(|absent| attempts.into_iter().find_map(Result::err).unwrap_or(absent))
     }
 }

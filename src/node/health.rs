@@ -1,4 +1,5 @@
-//! What is wrong with a volume or a pool. It is found afresh each time, so it clears when its cause does.
+//! What is wrong with a volume or a pool. It is found afresh each time, so it clears when its cause
+//! does.
 
 use std::sync::Arc;
 
@@ -46,12 +47,16 @@ impl Condition {
 impl From<Error> for Condition {
     fn from(error: Error) -> Self {
         let (severity, reason) = match &error {
-            Error::Pool(pool::Error::DamagedRecord { .. }) => (Severity::Inaccessible, "RecordDamaged"),
+            Error::Pool(pool::Error::DamagedRecord { .. }) => {
+                (Severity::Inaccessible, "RecordDamaged")
+            }
             Error::Pool(pool::Error::NewerFormat { .. }) => (Severity::Inaccessible, "NewerFormat"),
             Error::Pool(pool::Error::ImageMissing(_)) => (Severity::DataLoss, "ImageMissing"),
             Error::Pool(pool::Error::ImageShort { .. }) => (Severity::DataLoss, "ImageShort"),
             Error::Pool(pool::Error::Overdrawn { .. }) => (Severity::Degraded, "PoolShortOfSpace"),
-            Error::Pool(pool::Error::NearlyFull { .. }) => (Severity::Inaccessible, "StoppedForSpace"),
+            Error::Pool(pool::Error::NearlyFull { .. }) => {
+                (Severity::Inaccessible, "StoppedForSpace")
+            }
             Error::ShutDown => (Severity::Inaccessible, SHUT_DOWN),
             Error::TurnedReadOnly => (Severity::Inaccessible, READ_ONLY),
             Error::FoundDamage => (Severity::Degraded, "FilesystemErrors"),
@@ -74,7 +79,9 @@ impl Node {
             volume.check_disk().and_then(|()| volume.examine())
         };
         match async { self.probe(&self.slot_at(Place::HomeOf(id)).await?, check).await }.await {
-            Err(error @ (Error::NotFound(_) | Error::Pool(pool::Error::Elsewhere(_)))) => Err(error),
+            Err(error @ (Error::NotFound(_) | Error::Pool(pool::Error::Elsewhere(_)))) => {
+                Err(error)
+            }
             outcome => Ok(outcome.err().map(Condition::from)),
         }
     }
@@ -99,24 +106,32 @@ impl Volume<'_> {
         let is_ext4 = self.record.content == Content::Filesystem(Filesystem::Ext4);
         for (path, source) in self.node.devices.mounts(self.record.id)?.into_iter().take(1) {
             match Mount::at(&path)?.filter(|_| matches!(source, Source::Filesystem(_))) {
-                Some((mount, _)) if self.node.devices.has_turned_read_only(self.record.id, &path, &mount) => {
+                Some((mount, _))
+                    if self.node.devices.has_turned_read_only(self.record.id, &path, &mount) =>
+                {
                     return Err(Error::TurnedReadOnly);
                 }
                 Some((mount, _)) if mount.has_shut_down() => return Err(Error::ShutDown),
                 // Newer kernels refuse writes to such an ext4 without calling it read-only.
                 Some(_)
                     if is_ext4
-                        && Superblock::read(self.disk(&device)?.file())?.is_some_and(|ext4| ext4.has_errors()) =>
+                        && Superblock::read(self.disk(&device)?.file())?
+                            .is_some_and(|ext4| ext4.has_errors()) =>
                 {
                     return Err(Error::FoundDamage);
                 }
                 _ => {}
             }
         }
-        if device.has_direct_io() { Ok(()) } else { Err(Error::Buffered(device.sector_size().unwrap_or_default())) }
+        if device.has_direct_io() {
+            Ok(())
+        } else {
+            Err(Error::Buffered(device.sector_size().unwrap_or_default()))
+        }
     }
 
-    /// Fails if a write to the volume could fail. One that has all its blocks does not care how full its pool is.
+    /// Fails if a write to the volume could fail. One that has all its blocks does not care how
+    /// full its pool is.
     pub(super) fn check_disk(&self) -> Result<()> {
         self.pool.check_writable()?;
         Ok(if self.pool.needs_space(self.record.id) { self.pool.check_space() } else { Ok(()) }?)

@@ -38,7 +38,11 @@ impl ImageLocks {
 
     /// Fails if a call is working on an image of this name.
     pub fn check_free(&self, kind: Kind, key: Key) -> Result<()> {
-        if self.0.lock().contains_key(&(kind, key)) { Err(Error::Busy(format!("the {kind} {key}"))) } else { Ok(()) }
+        if self.0.lock().contains_key(&(kind, key)) {
+            Err(Error::Busy(format!("the {kind} {key}")))
+        } else {
+            Ok(())
+        }
     }
 }
 

@@ -43,7 +43,17 @@ impl From<Record> for Summary {
                 .map(|holder| holder.node.clone())
                 .collect()
         };
-        Self { id, size, restore_size, holders: nodes(false), departed: nodes(true), source, taken_at, group, follows }
+        Self {
+            id,
+            size,
+            restore_size,
+            holders: nodes(false),
+            departed: nodes(true),
+            source,
+            taken_at,
+            group,
+            follows,
+        }
     }
 }
 
@@ -78,7 +88,11 @@ pub enum Usage {
 impl Node {
     /// Names every pool, and measures the one called `measure`, touching no other's disk.
     /// With none to measure, it tries again those that have never been reached.
-    pub async fn pools(self: &Arc<Self>, measure: Option<&str>, enough: Option<u64>) -> Vec<PoolReport> {
+    pub async fn pools(
+        self: &Arc<Self>,
+        measure: Option<&str>,
+        enough: Option<u64>,
+    ) -> Vec<PoolReport> {
         let reports = self.slots.iter().map(|slot| async move {
             let name = slot.settings.name.clone();
             let room = if let Err(trouble) = slot.check_watched() {
@@ -104,7 +118,10 @@ impl Node {
     }
 
     pub async fn get(self: &Arc<Self>, id: ImageId) -> Result<Summary> {
-        self.read(Place::HomeOf(id), move |_, pool| Ok(pool.record(id)?.ok_or(Error::NotFound(id))?.into())).await
+        self.read(Place::HomeOf(id), move |_, pool| {
+            Ok(pool.record(id)?.ok_or(Error::NotFound(id))?.into())
+        })
+        .await
     }
 
     /// Up to `most` images of one pool, in order of id, and copied from `source` if that is given.
@@ -167,13 +184,18 @@ impl Node {
         self.read(Place::HomeOf(id), move |_, pool| {
             let record = pool.record(id)?.ok_or(Error::NotFound(id))?;
             let difference = parameters.and_then(|parameters| {
-                let elsewhere = (parameters.pool != in_pool).then(|| format!("the pool {in_pool:?}"));
+                let elsewhere =
+                    (parameters.pool != in_pool).then(|| format!("the pool {in_pool:?}"));
                 elsewhere.or_else(|| parameters.difference_from(&record, pool.is_shared()))
             });
             let refusal = accesses.iter().find_map(|access| access.resolve(&record).err());
-            let refusal = refusal.or(sector_size.and_then(|size| check_sector_size(&record, size).err()));
-            let refusal = refusal.or((shared_pool && !pool.is_shared()).then_some(Error::NotShared));
-            Ok(refusal.map(|error| error.to_string()).or(difference.map(|found| format!("the volume has {found}"))))
+            let refusal =
+                refusal.or(sector_size.and_then(|size| check_sector_size(&record, size).err()));
+            let refusal =
+                refusal.or((shared_pool && !pool.is_shared()).then_some(Error::NotShared));
+            Ok(refusal
+                .map(|error| error.to_string())
+                .or(difference.map(|found| format!("the volume has {found}"))))
         })
         .await
     }
@@ -182,13 +204,16 @@ impl Node {
     pub async fn usage(self: &Arc<Self>, id: ImageId, path: PathBuf) -> Result<Usage> {
         self.run(move |_| {
             let not_there = || Error::NotMountedAt(path.clone());
-            let (mount, source) = Mount::at(&path)?.filter(|(_, source)| shows(*source, id)).ok_or_else(not_there)?;
+            let (mount, source) =
+                Mount::at(&path)?.filter(|(_, source)| shows(*source, id)).ok_or_else(not_there)?;
             if let Source::Device(number) = source {
                 return Ok(Usage::Device { size: number.usable_size().ok_or_else(not_there)? });
             }
             let found = mount.statistics()?;
-            let blocks = [found.f_blocks, found.f_blocks.saturating_sub(found.f_bfree), found.f_bavail];
-            let inodes = [found.f_files, found.f_files.saturating_sub(found.f_ffree), found.f_ffree];
+            let blocks =
+                [found.f_blocks, found.f_blocks.saturating_sub(found.f_bfree), found.f_bavail];
+            let inodes =
+                [found.f_files, found.f_files.saturating_sub(found.f_ffree), found.f_ffree];
             Ok(Usage::Filesystem { bytes: blocks.map(|count| count * found.f_frsize), inodes })
         })
         .await

@@ -1,9 +1,9 @@
 //! One node's operations on its volumes. This layer may use `pool` and `block`, and knows no peer
 //! and no Kubernetes.
 //!
-//! The folders hold the operations, and the files here what they share: `executor` runs them, `slot`
-//! is a configured pool, and `devices` are the node's loop devices. Every operation observes,
-//! compares and then acts, so it can be repeated after any interruption.
+//! The folders hold the operations, and the files here what they share: `executor` runs them,
+//! `slot` is a configured pool, and `devices` are the node's loop devices. Every operation
+//! observes, compares and then acts, so it can be repeated after any interruption.
 
 mod admin;
 mod copy;

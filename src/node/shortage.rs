@@ -1,8 +1,10 @@
-//! Stops volumes before their pool is full, wherever a write that finds no room could pass for a success.
+//! Stops volumes before their pool is full, wherever a write that finds no room could pass for a
+//! success.
 //!
-//! The loop driver takes a short write for a whole one. ext4 and xfs fail a direct write as a whole, but other
-//! filesystems, and any write through the page cache, may store a part and return its length. So each pool's free
-//! space is watched, and below a floor the devices that could meet such a write are cut off until there is room.
+//! The loop driver takes a short write for a whole one. ext4 and xfs fail a direct write as a
+//! whole, but other filesystems, and any write through the page cache, may store a part and return
+//! its length. So each pool's free space is watched, and below a floor the devices that could meet
+//! such a write are cut off until there is room.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -21,7 +23,8 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 impl Node {
-    /// For as long as the process lives. `new_devices` wakes it, and it sleeps while the pool has no device.
+    /// For as long as the process lives. `new_devices` wakes it, and it sleeps while the pool has
+    /// no device.
     pub(super) fn guard_room(self: &Arc<Self>, slot: &Slot, new_devices: &Receiver<()>) {
         loop {
             let pool = slot.last_seen().filter(|pool| self.devices.any_volume(|id| pool.has(id)));
@@ -61,7 +64,9 @@ impl Node {
 
     /// Comes before anything can write to a device that has just been mapped or adopted.
     pub(super) fn guard_new_device(&self, pool: &Pool, id: ImageId, device: &LoopDevice) {
-        let is_stopped = is_exposed(pool, id, device) && pool.check_headroom().is_err() && pool.surely_needs_space(id);
+        let is_stopped = is_exposed(pool, id, device)
+            && pool.check_headroom().is_err()
+            && pool.surely_needs_space(id);
         if is_stopped {
             self.stop(id, device);
         }
@@ -92,16 +97,20 @@ impl Node {
         if let Err(error) = device.number().sever() {
             tracing::debug!(%error, "the device is read-only, but not cut off");
         }
-        tracing::error!(%id, "the pool is nearly full and could drop a write without an error, so the volume is stopped");
+        tracing::error!(%id, "the pool is nearly full and could drop a write without an error, so \
+            the volume is stopped");
     }
 
     fn reconnect(&self, pool: &Pool, id: ImageId) -> Result<()> {
         if !self.devices.of_image(id, None).into_iter().any(|number| number.is_write_protected()) {
             return Ok(());
         }
-        // Under the volume's lock, and only while it is attached here: a device that was fenced off stays so.
+        // Under the volume's lock, and only while it is attached here: a device that was fenced off
+        // stays so.
         let _lock = self.locks.take(id)?;
-        let Some(record) = pool.record(id)?.filter(|record| record.attachment_on(self.id()).is_some()) else {
+        let Some(record) =
+            pool.record(id)?.filter(|record| record.attachment_on(self.id()).is_some())
+        else {
             return Ok(());
         };
         let volume = Volume { node: self, pool, record };
@@ -114,13 +123,18 @@ impl Volume<'_> {
     pub(super) fn reconnect_if_room(&self, device: &LoopDevice) -> Result<()> {
         if device.is_severed() && has_recovered(self.pool.headroom()?) {
             device.reconnect(self.mapping(false))?;
-            tracing::info!(id = %self.record.id, "the pool has room again, so the volume's device is reconnected");
+            tracing::info!(id = %self.record.id, "the pool has room again, so the volume's device \
+                is reconnected");
         }
         Ok(())
     }
 
     pub(super) fn check_not_stopped(&self, device: &LoopDevice) -> Result<()> {
-        if device.is_severed() { Err(self.pool.nearly_full(self.pool.headroom()?).into()) } else { Ok(()) }
+        if device.is_severed() {
+            Err(self.pool.nearly_full(self.pool.headroom()?).into())
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -132,7 +146,9 @@ fn has_recovered(Headroom { free, floor }: Headroom) -> bool {
 /// Whether, going by the books, a write to the device could be lost.
 fn is_exposed(pool: &Pool, id: ImageId, device: &LoopDevice) -> bool {
     // xfs sends a write to part of a shared block through the page cache.
-    let is_buffered = || !device.has_direct_io() || pool.may_share_blocks(id) && device.sector_size() != Some(4096);
+    let is_buffered = || {
+        !device.has_direct_io() || pool.may_share_blocks(id) && device.sector_size() != Some(4096)
+    };
     !device.is_read_only()
         && pool.needs_space(id)
         && (!pool.reports_failed_writes() || is_buffered())

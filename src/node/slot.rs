@@ -126,11 +126,13 @@ impl Slot {
 
     /// This does no I/O.
     pub fn check_answering(&self) -> Result<()> {
-        let is_hung = self.watched.lock().waiting_since.is_some_and(|since| since.elapsed() > HUNG_AFTER);
+        let is_hung =
+            self.watched.lock().waiting_since.is_some_and(|since| since.elapsed() > HUNG_AFTER);
         if is_hung {
             return Err(self.unavailable("its file server is not answering"));
         }
-        let is_overdue = self.reads_since.lock().first().is_some_and(|since| since.elapsed() >= READ_DEADLINE);
+        let is_overdue =
+            self.reads_since.lock().first().is_some_and(|since| since.elapsed() >= READ_DEADLINE);
         if is_overdue { Err(self.hung()) } else { Ok(()) }
     }
 
@@ -148,7 +150,11 @@ impl Slot {
     /// Also fails if the last look did.
     pub fn check_watched(&self) -> Result<()> {
         self.check_answering()?;
-        self.watched.lock().problem.as_ref().map_or(Ok(()), |problem| Err(self.unavailable(problem)))
+        self.watched
+            .lock()
+            .problem
+            .as_ref()
+            .map_or(Ok(()), |problem| Err(self.unavailable(problem)))
     }
 
     /// The pool as it was last seen, without touching its disk.
@@ -163,7 +169,8 @@ impl Slot {
 
     /// This does no I/O.
     pub fn holds(&self, id: ImageId) -> bool {
-        self.last_seen().map_or_else(|| self.stranded.lock().moved_in.contains(&id), |pool| pool.has(id))
+        self.last_seen()
+            .map_or_else(|| self.stranded.lock().moved_in.contains(&id), |pool| pool.has(id))
     }
 
     /// The pool, checked to be there, and opened if need be.
@@ -188,15 +195,22 @@ impl Slot {
         // No lock keeps one process from joining a shared pool twice.
         if self.is_shared()
             && let Ok(id @ Some(_)) = pool::id_at(&self.settings.path)
-            && node.slots.iter().any(|other| other.id() == id && other.settings.name != self.settings.name)
+            && node
+                .slots
+                .iter()
+                .any(|other| other.id() == id && other.settings.name != self.settings.name)
         {
             return Err(pool::Error::Owned(self.settings.path.clone()));
         }
         let (pool, attached) = Pool::open(&self.settings, self.id(), &node.disks)?;
-        let (name, abilities) = (&self.settings.name, pool.abilities());
+        let name = &self.settings.name;
+        let abilities = pool.abilities();
         tracing::info!(pool = name, id = %pool.id(), path = ?self.settings.path, reflink = abilities.reflinks, fences = self.is_shared().then(|| pool.fences()), "pool opened");
         if !abilities.reserves {
-            tracing::warn!(pool = name, "this filesystem cannot reserve space; only accounting protects thick volumes");
+            tracing::warn!(
+                pool = name,
+                "this filesystem cannot reserve space; only accounting protects thick volumes"
+            );
         }
         node.adopt(&pool, attached);
         let pool = Arc::new(pool);

@@ -1,6 +1,8 @@
-//! Takes the permit from a stream that has stalled, so that a hung pool at its other end holds up no other stream.
+//! Takes the permit from a stream that has stalled, so that a hung pool at its other end holds up
+//! no other stream.
 //!
-//! The stream itself is left running. It may only be slow, and it ends if its other end dies or is told to stop.
+//! The stream itself is left running. It may only be slow, and it ends if its other end dies or is
+//! told to stop.
 
 use std::time::Duration;
 

@@ -44,14 +44,16 @@ pub struct Node {
     pub(super) moves: Arc<Semaphore>,
     pub(super) incoming: Mutex<HashMap<ImageId, Arc<Incoming>>>,
     pub(super) one_self_test: tokio::sync::Mutex<()>,
-    /// Cancelled when the process is to end. Long copies then stop, since they can be repeated or resumed.
+    /// Cancelled when the process is to end. Long copies then stop, since they can be repeated or
+    /// resumed.
     pub(super) stopping: CancellationToken,
     pub locks: ImageLocks,
     pub(super) work: TaskTracker,
 }
 
 impl Node {
-    /// Checks the machine and opens the pools. What may mend itself is a warning, the rest an error.
+    /// Checks the machine and opens the pools. What may mend itself is a warning, the rest an
+    /// error.
     pub async fn start(settings: Settings, stopping: CancellationToken) -> Result<Arc<Self>> {
         let slot_with_guard = |pool: &pool::Settings| {
             let (wake, woken) = std::sync::mpsc::sync_channel(1);
@@ -82,15 +84,22 @@ impl Node {
             let opened = node.probe(slot, |node, slot| Ok(slot.open(node)?)).await;
             match opened {
                 Ok(_) => {}
-                Err(error @ Error::Pool(Owned(_) | NewerFormat { .. } | NotADirectory(_) | OtherKind { .. })) => {
+                Err(
+                    error @ Error::Pool(
+                        Owned(_) | NewerFormat { .. } | NotADirectory(_) | OtherKind { .. },
+                    ),
+                ) => {
                     node.devices.close();
                     return Err(error);
                 }
-                Err(error) => tracing::error!(pool = slot.settings.name, %error, "pool out of reach"),
+                Err(error) => {
+                    tracing::error!(pool = slot.settings.name, %error, "pool out of reach")
+                }
             }
         }
         for slot in node.slots.iter().filter(|slot| slot.is_shared()) {
-            let (node, slot) = (Arc::clone(&node), Arc::clone(slot));
+            let node = Arc::clone(&node);
+            let slot = Arc::clone(slot);
             std::thread::spawn(move || node.watch(&slot));
         }
         for (slot, woken) in node.slots.iter().zip(guards) {
@@ -129,7 +138,8 @@ impl Node {
         for id in records.iter().filter(|record| record.frozen).map(|record| record.id) {
             let thaw = || {
                 let _cross_node_lock = pool.lock_across_nodes(id)?;
-                pool.record(id)?.map_or(Ok(()), |record| Volume { node: self, pool, record }.thaw_if_recorded())
+                pool.record(id)?
+                    .map_or(Ok(()), |record| Volume { node: self, pool, record }.thaw_if_recorded())
             };
             if let Err(error) = thaw() {
                 tracing::error!(%error, "a volume may still be frozen");
@@ -138,12 +148,15 @@ impl Node {
     }
 
     pub(super) fn count_as_attached(&self, records: &[Record]) {
-        let own = records.iter().filter(|record| record.holders.iter().any(|holder| holder.node == self.id()));
+        let own = records
+            .iter()
+            .filter(|record| record.holders.iter().any(|holder| holder.node == self.id()));
         self.attached.lock().extend(own.map(|record| record.id));
     }
 
     pub(super) fn slot_named(&self, name: &str) -> Result<Arc<Slot>> {
-        let slots: Vec<_> = self.slots.iter().map(|slot| (slot.settings.name.as_str(), slot)).collect();
+        let slots: Vec<_> =
+            self.slots.iter().map(|slot| (slot.settings.name.as_str(), slot)).collect();
         Ok(Arc::clone(crate::choice::choose("pool", name, &slots)?))
     }
 
@@ -168,7 +181,9 @@ impl Node {
 
     /// Fails if the node has a pool of this name and does not know what is in it. This does no I/O.
     pub fn check_opened(&self, name: &str) -> Result<()> {
-        let closed = self.slots.iter().find(|slot| slot.settings.name == name && slot.last_seen().is_none());
-        closed.map_or(Ok(()), |slot| Err(slot.unavailable("it is not mounted, or cannot be opened")))
+        let closed =
+            self.slots.iter().find(|slot| slot.settings.name == name && slot.last_seen().is_none());
+        closed
+            .map_or(Ok(()), |slot| Err(slot.unavailable("it is not mounted, or cannot be opened")))
     }
 }

@@ -13,9 +13,12 @@ use crate::pool::{ImageId, Pool, Record};
 const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
 
 impl Node {
-    /// For as long as the process lives. Each pool has its own sweep, which may take as long as the pool needs.
+    /// For as long as the process lives. Each pool has its own sweep, which may take as long as the
+    /// pool needs.
     pub(super) async fn sweep(self: Arc<Self>, slot: Arc<Slot>) {
-        let interval = slot.settings.keeps_deleted.map_or(ABANDONED_AFTER, |time| time.min(ABANDONED_AFTER)) / 6;
+        let interval =
+            slot.settings.keeps_deleted.map_or(ABANDONED_AFTER, |time| time.min(ABANDONED_AFTER))
+                / 6;
         loop {
             if slot.last_seen().is_some()
                 && let Err(error) = self.sweep_once(&slot).await
@@ -29,9 +32,15 @@ impl Node {
     async fn sweep_once(self: &Arc<Self>, slot: &Arc<Slot>) -> Result<()> {
         self.clear_up_after_self_test(slot).await;
         let limit = SystemTime::now() - ABANDONED_AFTER;
-        for id in self.on_pool(Place::Slot(Arc::clone(slot)), move |_, pool| Ok(pool.abandoned(limit))).await? {
-            let outcome =
-                self.with_image_lock(Place::HomeOf(id), id, move |_, pool| remove_if_still_abandoned(pool, id)).await;
+        for id in self
+            .on_pool(Place::Slot(Arc::clone(slot)), move |_, pool| Ok(pool.abandoned(limit)))
+            .await?
+        {
+            let outcome = self
+                .with_image_lock(Place::HomeOf(id), id, move |_, pool| {
+                    remove_if_still_abandoned(pool, id)
+                })
+                .await;
             tracing::info!(%id, ?outcome, "sweeping up");
         }
         Ok(())
@@ -40,7 +49,9 @@ impl Node {
 
 fn remove_if_still_abandoned(pool: &Pool, id: ImageId) -> Result<()> {
     match pool.record(id)? {
-        Some(record) if !record.is_unlisted() || record.kept_until > Some(SystemTime::now()) => Ok(()),
+        Some(record) if !record.is_unlisted() || record.kept_until > Some(SystemTime::now()) => {
+            Ok(())
+        }
         Some(Record { move_state: Some(_), source: Some(volume), .. })
             if pool.has(volume) && pool.idle_time(id)? < BASE_KEPT_FOR =>
         {

@@ -1,7 +1,7 @@
 //! Ends what a snapshot or clone has cost a volume, once no copy shares its blocks any more.
 //!
-//! On xfs that is the loss of direct I/O in 512-byte sectors, on btrfs the blocks that it replaced, and on NFS
-//! counting twice against the pool's room.
+//! On xfs that is the loss of direct I/O in 512-byte sectors, on btrfs the blocks that it replaced,
+//! and on NFS counting twice against the pool's room.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,7 +15,8 @@ const FIRST_RETRY: Duration = Duration::from_secs(1);
 const SLOWEST_RETRY: Duration = Duration::from_secs(600);
 
 impl Node {
-    /// For as long as the process lives. It looks at the pool once it is open, and after each deletion of a copy.
+    /// For as long as the process lives. It looks at the pool once it is open, and after each
+    /// deletion of a copy.
     pub(super) async fn end_sharing_costs(self: Arc<Self>, slot: Arc<Slot>) {
         let mut deletions = self.disks.watch_deleted_copies();
         let mut dealt_with = None;
@@ -47,15 +48,17 @@ impl Node {
         let volumes = pool.sharing_images().into_iter().filter(|id| id.kind == Kind::Volume);
         let outcomes = volumes.map(|id| {
             let outcome = self.check_not_stopping().and_then(|()| self.unshare(pool, id));
-            outcome.inspect_err(|error| tracing::debug!(%id, %error, "still counts as sharing")).unwrap_or(false)
+            outcome
+                .inspect_err(|error| tracing::debug!(%id, %error, "still counts as sharing"))
+                .unwrap_or(false)
         });
         outcomes.filter(|is_done| !is_done).count() == 0
     }
 
     fn unshare(&self, pool: &Pool, id: ImageId) -> Result<bool> {
         let Ok(Some(record)) = pool.record(id) else { return Ok(true) };
-        // This may take long and is safe beside any other work, so it takes no lock. The record catches up when the
-        // volume is next mapped, and until then only makes measuring slower.
+        // This may take long and is safe beside any other work, so it takes no lock. The record
+        // catches up when the volume is next mapped, and until then only makes measuring slower.
         let image = pool.image(&record, Lock::LeaseOnly)?;
         if !pool.has_only_own_blocks(&image)? {
             return Ok(true);
@@ -66,11 +69,13 @@ impl Node {
         Ok(is_done)
     }
 
-    /// Where extents cannot be mapped, only the records tell. A copy that is still being made has none, and could
-    /// be of anything.
+    /// Where extents cannot be mapped, only the records tell. A copy that is still being made has
+    /// none, and could be of anything.
     fn end_families(&self, pool: &Pool) -> Result<bool> {
         let Some(all) = pool.sharing_records()? else { return Ok(false) };
-        let alone = all.iter().filter(|record| record.id.kind == Kind::Volume && record.is_last_of_family(&all));
+        let alone = all
+            .iter()
+            .filter(|record| record.id.kind == Kind::Volume && record.is_last_of_family(&all));
         let outcomes = alone.map(|record| self.leave_family(pool, record.id).unwrap_or(false));
         Ok(outcomes.filter(|is_done| !is_done).count() == 0)
     }

@@ -1,6 +1,7 @@
 //! Counts a server's calls, so that it can stop when they have ended.
 //!
-//! By itself a server waits for its connections to close, and a client that is idle never lets that happen.
+//! By itself a server waits for its connections to close, and a client that is idle never lets that
+//! happen.
 
 use std::pin::Pin;
 use std::task::{Context, Poll};

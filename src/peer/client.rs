@@ -12,8 +12,9 @@ use super::proto::{self, Document, create_request};
 use super::wire::{from_json, parse, parse_optional};
 use super::{NameClaim, NodeClient, Result};
 use crate::node::{
-    Activation, Attachment, Chunk, Condition, Copy, Description, DetachMode, Discarding, Finding, Needs, OtherCopy,
-    PoolReport, RangeQuery, Repair, Scope, SizeRange, SnapshotSpec, Stray, Summary, Survey, VolumeSpec,
+    Activation, Attachment, Chunk, Condition, Copy, Description, DetachMode, Discarding, Finding,
+    Needs, OtherCopy, PoolReport, RangeQuery, Repair, Scope, SizeRange, SnapshotSpec, Stray,
+    Summary, Survey, VolumeSpec,
 };
 use crate::pool::{ImageId, Key, Kind, PoolId, Record};
 
@@ -21,7 +22,9 @@ use crate::pool::{ImageId, Key, Kind, PoolId, Record};
 macro_rules! call {
     ($client:expr, $method:ident, $deadline:expr, $request:expr) => {{
         let request = $request;
-        let send = move |mut stub: proto::peer_client::PeerClient<_>| async move { stub.$method(request).await };
+        let send = move |mut stub: proto::peer_client::PeerClient<_>| async move {
+            stub.$method(request).await
+        };
         $client.call(stringify!($method), $deadline, send)
     }};
 }
@@ -95,7 +98,11 @@ pub struct Delivery {
 
 impl Delivery {
     fn with(self, permit: proto::Permit) -> proto::Delivery {
-        proto::Delivery { from: self.from.to_string(), to: self.to.to_string(), permit: Some(permit) }
+        proto::Delivery {
+            from: self.from.to_string(),
+            to: self.to.to_string(),
+            permit: Some(permit),
+        }
     }
 }
 
@@ -140,7 +147,12 @@ impl NodeClient {
     }
 
     /// A node whose answer is not needed gets only a moment.
-    pub async fn ask_about_name(&self, key: Key, request: NameRequest, is_needed: bool) -> Result<NameClaim> {
+    pub async fn ask_about_name(
+        &self,
+        key: Key,
+        request: NameRequest,
+        is_needed: bool,
+    ) -> Result<NameClaim> {
         let mut message = proto::NameRequest { key: key.to_string(), ..Default::default() };
         match request {
             NameRequest::Recall { pool_name } => message.pool_name = pool_name,
@@ -158,7 +170,12 @@ impl NodeClient {
 
 /// Volumes and snapshots.
 impl NodeClient {
-    pub async fn create(&self, pool: PoolId, spec: &VolumeSpec, source: Option<CreationSource>) -> Result<Summary> {
+    pub async fn create(
+        &self,
+        pool: PoolId,
+        spec: &VolumeSpec,
+        source: Option<CreationSource>,
+    ) -> Result<Summary> {
         let origin = source.map(|source| match source {
             CreationSource::Local(id) => create_request::Origin::Local(id.to_string()),
             CreationSource::Remote(permit) => create_request::Origin::Remote(permit.0),
@@ -203,7 +220,12 @@ impl NodeClient {
             snapshots: kind == Kind::Snapshot,
             source: source.map(|id| id.to_string()),
         };
-        call!(self, list, LISTING, request).await?.images.into_iter().map(TryInto::try_into).collect()
+        call!(self, list, LISTING, request)
+            .await?
+            .images
+            .into_iter()
+            .map(TryInto::try_into)
+            .collect()
     }
 
     /// Why the volume cannot be used like this, if it cannot.
@@ -224,7 +246,12 @@ impl NodeClient {
     }
 
     pub async fn health(&self, id: ImageId) -> Result<Vec<Condition>> {
-        Ok(call!(self, health, READ, about(id)).await?.conditions.into_iter().map(Into::into).collect())
+        Ok(call!(self, health, READ, about(id))
+            .await?
+            .conditions
+            .into_iter()
+            .map(Into::into)
+            .collect())
     }
 
     /// Returns the device's path. The node refuses unless it is `node`.
@@ -263,7 +290,10 @@ impl NodeClient {
     }
 
     /// Batches of ranges, each with the snapshot's size.
-    pub async fn ranges(&self, query: RangeQuery) -> Result<BoxStream<'static, Result<(u64, Vec<Range<u64>>)>>> {
+    pub async fn ranges(
+        &self,
+        query: RangeQuery,
+    ) -> Result<BoxStream<'static, Result<(u64, Vec<Range<u64>>)>>> {
         let batches = call!(self, ranges, READ, proto::RangeQuery::from(query)).await?;
         let unpack = |batch: proto::RangeBatch| {
             (batch.size, batch.ranges.into_iter().map(|range| range.start..range.end).collect())
@@ -277,7 +307,11 @@ impl NodeClient {
     }
 
     /// Reads the image that a permit's token is for, from `offset` on.
-    pub async fn pull(&self, token: String, offset: u64) -> Result<BoxStream<'static, Result<Chunk>>> {
+    pub async fn pull(
+        &self,
+        token: String,
+        offset: u64,
+    ) -> Result<BoxStream<'static, Result<Chunk>>> {
         let chunks = call!(self, pull, READ, proto::PullRequest { token, offset }).await?;
         Ok(self.messages("pull", chunks).map_ok(Chunk::from).boxed())
     }
@@ -299,9 +333,16 @@ impl NodeClient {
 
     /// Asks the source for the image or, if `is_ahead`, for a copy of it. `base` and `ticket` say
     /// what the target has already.
-    pub async fn depart(&self, id: ImageId, is_ahead: bool, base: Option<u64>, ticket: Option<u64>) -> Result<Permit> {
+    pub async fn depart(
+        &self,
+        id: ImageId,
+        is_ahead: bool,
+        base: Option<u64>,
+        ticket: Option<u64>,
+    ) -> Result<Permit> {
         let request = proto::DepartRequest { id: id.to_string(), is_ahead, base, ticket };
-        Ok(self.issued(call!(self, depart, if is_ahead { UNLIMITED } else { CHANGE }, request).await?))
+        Ok(self
+            .issued(call!(self, depart, if is_ahead { UNLIMITED } else { CHANGE }, request).await?))
     }
 
     /// Keeps room on the target for an image with so many bytes of data.
@@ -354,7 +395,9 @@ impl NodeClient {
 
     /// Tells the pool that made an image that it exists nowhere.
     pub async fn forget(&self, id: ImageId) -> Result<()> {
-        call!(self, forget, if self.is_silent() { BRIEF } else { STATUS }, about(id)).await.map(drop)
+        call!(self, forget, if self.is_silent() { BRIEF } else { STATUS }, about(id))
+            .await
+            .map(drop)
     }
 }
 
@@ -381,8 +424,15 @@ impl NodeClient {
     }
 
     /// Returns an account of what was done.
-    pub async fn mend_record(&self, id: ImageId, other: &OtherCopy, description: &Description) -> Result<String> {
-        from_json(&call!(self, mend_record, CHANGE, Document::of(&(id, other, description))).await?.json)
+    pub async fn mend_record(
+        &self,
+        id: ImageId,
+        other: &OtherCopy,
+        description: &Description,
+    ) -> Result<String> {
+        from_json(
+            &call!(self, mend_record, CHANGE, Document::of(&(id, other, description))).await?.json,
+        )
     }
 
     pub async fn adopt_stranded(&self, pool: PoolId, id: ImageId) -> Result<()> {

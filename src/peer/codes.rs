@@ -19,9 +19,11 @@ pub(super) fn of_node(error: &node::Error) -> Code {
         Block(error) => of_block(error),
         Pool(error) => of_pool(error),
         Os(error) => of_os(error),
-        TooSlow { .. } | Overran(_) | BeingWritten(_) | CalledOff | Sealed | ShutDown => Code::FailedPrecondition,
-        Relocked | TurnedReadOnly | FoundDamage | Buffered(_) | HalfRepaired(_) | NoFilesystem | InUse
-        | NotStray(_) => Code::FailedPrecondition,
+        TooSlow { .. } | Overran(_) | BeingWritten(_) | CalledOff | Sealed | ShutDown => {
+            Code::FailedPrecondition
+        }
+        Relocked | TurnedReadOnly | FoundDamage | Buffered(_) | HalfRepaired(_) | NoFilesystem
+        | InUse | NotStray(_) => Code::FailedPrecondition,
         CannotMend { .. } | MappedElsewhere => Code::FailedPrecondition,
         NoPassphrase
         | JournalEscapesLimits
@@ -32,11 +34,17 @@ pub(super) fn of_node(error: &node::Error) -> Code {
         | UnfitSource(_)
         | UnrelatedSnapshots
         | NotShared => Code::InvalidArgument,
-        OverLimit { .. } | NotExpanded { .. } | SmallerThanSource(_) | PastTheEnd { .. } => Code::OutOfRange,
+        OverLimit { .. } | NotExpanded { .. } | SmallerThanSource(_) | PastTheEnd { .. } => {
+            Code::OutOfRange
+        }
         NotFound(_) | NotMountedAt(_) => Code::NotFound,
         Busy(_) | MoveCalledOff | GaveWay => Code::Aborted,
-        PoolUnavailable { .. } | PoolAbsent { .. } | TransferBroken { .. } | Stopping => Code::Unavailable,
-        NameTaken { .. } | AttachedDifferently(_) | Occupied(_) | MountedDifferently { .. } => Code::AlreadyExists,
+        PoolUnavailable { .. } | PoolAbsent { .. } | TransferBroken { .. } | Stopping => {
+            Code::Unavailable
+        }
+        NameTaken { .. } | AttachedDifferently(_) | Occupied(_) | MountedDifferently { .. } => {
+            Code::AlreadyExists
+        }
         AttachLimit { .. } => Code::ResourceExhausted,
         DraftMissing(_) => Code::DataLoss,
         WrongContent { .. }

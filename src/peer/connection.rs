@@ -17,14 +17,19 @@ const LARGEST_FRAME: u32 = 256 << 10;
 
 /// For a connection over which images are read.
 pub fn for_bulk(endpoint: Endpoint) -> Endpoint {
-    endpoint.max_frame_size(LARGEST_FRAME).initial_stream_window_size(WINDOW).initial_connection_window_size(4 * WINDOW)
+    endpoint
+        .max_frame_size(LARGEST_FRAME)
+        .initial_stream_window_size(WINDOW)
+        .initial_connection_window_size(4 * WINDOW)
 }
 
 /// Connects when it is first used, and again whenever the connection has broken.
 pub(super) fn channel(address: &str, tls: &Arc<Tls>) -> Channel {
-    let (address, tls) = (Arc::<str>::from(address), Arc::clone(tls));
+    let address = Arc::<str>::from(address);
+    let tls = Arc::clone(tls);
     let connector = tower::service_fn(move |_| {
-        let (address, tls) = (Arc::clone(&address), Arc::clone(&tls));
+        let address = Arc::clone(&address);
+        let tls = Arc::clone(&tls);
         async move { tls.connect(&address).await.map(TokioIo::new) }
     });
     for_bulk(Endpoint::from_static("http://node.bowline.csi"))

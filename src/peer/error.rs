@@ -24,7 +24,9 @@ pub enum Error {
     Elsewhere(String),
     #[error("node {node} is not answering: {cause}")]
     Silent { node: String, cause: String },
-    #[error("node {node} runs an older version of Bowline, which lacks the call {call}; upgrade it")]
+    #[error(
+        "node {node} runs an older version of Bowline, which lacks the call {call}; upgrade it"
+    )]
     Unsupported { node: String, call: &'static str },
     #[error("the peer API carried {0}; do controller and node run the same version?")]
     Garbled(&'static str),
@@ -54,8 +56,12 @@ impl Error {
 
     /// The status with which a node gives this error as its own answer.
     pub(super) fn into_answer(self) -> Status {
-        let is_elsewhere =
-            matches!(self, Self::Node(node::Error::Pool(pool::Error::Elsewhere(_)) | node::Error::PoolAbsent { .. }));
+        let is_elsewhere = matches!(
+            self,
+            Self::Node(
+                node::Error::Pool(pool::Error::Elsewhere(_)) | node::Error::PoolAbsent { .. }
+            )
+        );
         let mut status = Status::from(self);
         if is_elsewhere {
             status.metadata_mut().insert(ELSEWHERE, 1.into());
@@ -70,7 +76,10 @@ impl Error {
         if status.metadata().contains_key(ELSEWHERE) {
             return Some(Self::Elsewhere(message));
         }
-        status.metadata().contains_key(ANSWERED).then(|| Self::Refused { code: status.code(), message })
+        status
+            .metadata()
+            .contains_key(ANSWERED)
+            .then(|| Self::Refused { code: status.code(), message })
     }
 }
 

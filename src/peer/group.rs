@@ -21,20 +21,27 @@ pub struct GroupPart {
 }
 
 impl GroupPart {
-    pub async fn begin(client: &NodeClient, specs: &[SnapshotSpec], max_freeze: Duration) -> Result<Self> {
+    pub async fn begin(
+        client: &NodeClient,
+        specs: &[SnapshotSpec],
+        max_freeze: Duration,
+    ) -> Result<Self> {
         let (steps, queued) = mpsc::unbounded_channel();
         _ = steps.send(GroupStep { begin: Some(proto::SnapshotRequest::new(specs, max_freeze)) });
-        let progress = call!(client, snapshot_together, READ, UnboundedReceiverStream::new(queued)).await?;
+        let progress =
+            call!(client, snapshot_together, READ, UnboundedReceiverStream::new(queued)).await?;
         Ok(Self { steps, progress: client.messages("snapshot_together", progress) })
     }
 
     /// Waits until the node has reached its next phase. The last one names the snapshots.
     pub async fn next_phase(&mut self) -> Result<Vec<Summary>> {
-        let progress = self.progress.next().await.ok_or(Error::Garbled("no end to a group snapshot"))??;
+        let progress =
+            self.progress.next().await.ok_or(Error::Garbled("no end to a group snapshot"))??;
         progress.made.into_iter().map(TryInto::try_into).collect()
     }
 
-    /// Fails as soon as any part does, even one that had reached the phase and has given up waiting.
+    /// Fails as soon as any part does, even one that had reached the phase and has given up
+    /// waiting.
     pub async fn all_reach_next_phase(parts: &mut [Self]) -> Result<()> {
         let total = parts.len();
         let (arrivals, mut arrived) = watch::channel(0);
@@ -59,6 +66,9 @@ impl GroupPart {
     pub async fn call_off(self) {
         let Self { steps, mut progress } = self;
         drop(steps);
-        _ = tokio::time::timeout(CALL_OFF, async { while let Some(Ok(_)) = progress.next().await {} }).await;
+        _ = tokio::time::timeout(CALL_OFF, async {
+            while let Some(Ok(_)) = progress.next().await {}
+        })
+        .await;
     }
 }

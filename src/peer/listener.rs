@@ -34,8 +34,9 @@ pub async fn serve_peers(
         let from = stream.peer_addr()?;
         tls.accept(stream).await.inspect_err(|error| tracing::warn!(%from, %error, "peer refused"))
     });
-    let connections =
-        handshakes.buffer_unordered(HANDSHAKES_AT_ONCE).filter(|outcome| std::future::ready(outcome.is_ok()));
+    let connections = handshakes
+        .buffer_unordered(HANDSHAKES_AT_ONCE)
+        .filter(|outcome| std::future::ready(outcome.is_ok()));
     let calls = Calls::default();
     let server = Server::builder()
         .http2_keepalive_interval(Some(PING_INTERVAL * 5))

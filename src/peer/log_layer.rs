@@ -1,4 +1,5 @@
-//! Returns each call a span, one log line and its place in the metrics. It never sees a request's body, and so never a secret.
+//! Returns each call a span, one log line and its place in the metrics. It never sees a request's
+//! body, and so never a secret.
 
 use std::task::{Context, Poll};
 use std::time::Instant;
@@ -40,23 +41,34 @@ where
         let method = request.uri().path().rsplit('/').next().unwrap_or_default();
         // At the highest level, so that the span is there whenever its line is.
         let span = tracing::error_span!("call", method, subject = tracing::field::Empty);
-        let mut line = Line { span: span.clone(), started: Instant::now(), method: method.into(), status: None };
+        let mut line = Line {
+            span: span.clone(),
+            started: Instant::now(),
+            method: method.into(),
+            status: None,
+        };
         let answer = span.in_scope(|| self.0.call(request));
         let logged = async move {
             let response = answer.await?;
             // Only an error has its status in the headers.
-            line.finish(Status::from_header_map(response.headers()).unwrap_or_else(|| Status::ok("")));
+            line.finish(
+                Status::from_header_map(response.headers()).unwrap_or_else(|| Status::ok("")),
+            );
             Ok(response)
         };
         Box::pin(logged.instrument(span))
     }
 }
 
-/// Calls that are polled for ever. Their successes would drown the rest, so they log at debug level.
+/// Calls that are polled for ever. Their successes would drown the rest, so they log at debug
+/// level.
 fn is_routine(method: &str) -> bool {
     method.ends_with("Capabilities") && !method.starts_with("Validate")
         || method.ends_with("Health")
-        || matches!(method, "Probe" | "GetCapacity" | "NodeGetVolumeStats" | "Describe" | "Survey" | "Place")
+        || matches!(
+            method,
+            "Probe" | "GetCapacity" | "NodeGetVolumeStats" | "Describe" | "Survey" | "Place"
+        )
 }
 
 /// Logs when it is dropped, so that a call whose caller gave up gets its line too.
@@ -76,9 +88,14 @@ impl Line {
 impl Drop for Line {
     fn drop(&mut self) {
         let _entered = self.span.enter();
-        let status = self.status.take().unwrap_or_else(|| Status::cancelled("the caller gave up; any work goes on"));
-        let (code, ms) = (status.code(), (self.started.elapsed().as_secs_f64() * 1e5).round() / 100.0);
-        // Only then can the name be a caller's invention, and there must be a limit to the number of series.
+        let status = self
+            .status
+            .take()
+            .unwrap_or_else(|| Status::cancelled("the caller gave up; any work goes on"));
+        let code = status.code();
+        let ms = (self.started.elapsed().as_secs_f64() * 1e5).round() / 100.0;
+        // Only then can the name be a caller's invention, and there must be a limit to the number
+        // of series.
         let method = if code == Code::Unimplemented { "unknown" } else { &self.method };
         let labels = [("method", method.into()), ("code", format!("{code:?}"))];
         METRICS.calls.get_or_create(&labels).observe(self.started.elapsed().as_secs_f64());

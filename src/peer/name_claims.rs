@@ -1,4 +1,5 @@
-//! Where names were sent, as a node remembers it for controllers that have no Kubernetes to write in.
+//! Where names were sent, as a node remembers it for controllers that have no Kubernetes to write
+//! in.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -35,12 +36,16 @@ impl NameClaims {
         if decided.len() == decided.capacity() {
             decided.retain(|_, (_, when)| when.elapsed() < KEPT_FOR);
         }
-        let standing = decided.get(&key).filter(|(_, when)| when.elapsed() < KEPT_FOR).map(|(pool, _)| *pool);
-        decided.extend(proposal.filter(|_| standing.is_none()).map(|pool| (key, (pool, Instant::now()))));
+        let standing =
+            decided.get(&key).filter(|(_, when)| when.elapsed() < KEPT_FOR).map(|(pool, _)| *pool);
+        decided.extend(
+            proposal.filter(|_| standing.is_none()).map(|pool| (key, (pool, Instant::now()))),
+        );
         standing.or(proposal)
     }
 
-    /// Notes that the name is going elsewhere, so that a creation which arrives late makes no second copy.
+    /// Notes that the name is going elsewhere, so that a creation which arrives late makes no
+    /// second copy.
     pub fn fence(&self, key: Key) {
         let mut fenced = self.fenced.lock();
         fenced.retain(|_, when| when.elapsed() < FENCED_FOR);

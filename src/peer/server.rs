@@ -12,8 +12,8 @@ use super::streams::{self, Outgoing, outgoing};
 use super::wire::{self, parse, parse_optional};
 use super::{Error, Result, Role, Tls};
 use crate::node::{
-    self, Activation, Attachment, Discarding, Modification, Needs, Node, Offer, Origin, Parameters, PrecopyBase,
-    Remote, Secrets, VolumeSpec,
+    self, Activation, Attachment, Discarding, Modification, Needs, Node, Offer, Origin, Parameters,
+    PrecopyBase, Remote, Secrets, VolumeSpec,
 };
 use crate::pool::{Arrival, Key, Kind, Record};
 
@@ -33,8 +33,13 @@ impl PeerService {
     }
 
     /// Does `work` for the controller, and for nobody else.
-    async fn answer<Q, A>(&self, request: Request<Q>, work: impl AsyncFnOnce(Q) -> Result<A>) -> Reply<A> {
-        let is_controller = |chain: Arc<Vec<_>>| chain.first().is_some_and(|own| Role::Controller.is_named_by(own));
+    async fn answer<Q, A>(
+        &self,
+        request: Request<Q>,
+        work: impl AsyncFnOnce(Q) -> Result<A>,
+    ) -> Reply<A> {
+        let is_controller =
+            |chain: Arc<Vec<_>>| chain.first().is_some_and(|own| Role::Controller.is_named_by(own));
         if self.tls.is_some() && !request.peer_certs().is_some_and(is_controller) {
             return Err(Error::NotTheController.into());
         }
@@ -42,19 +47,32 @@ impl PeerService {
     }
 
     fn remote(&self, permit: proto::Permit) -> Result<Remote> {
-        streams::remote(permit, self.tls.as_ref().ok_or(Error::Garbled("a source on another node"))?)
+        streams::remote(
+            permit,
+            self.tls.as_ref().ok_or(Error::Garbled("a source on another node"))?,
+        )
     }
 
     fn origin(&self, origin: create_request::Origin) -> Result<Origin> {
         Ok(match origin {
             create_request::Origin::Local(id) => Origin::Local(parse(&id)?),
-            create_request::Origin::Remote(permit) => Origin::Remote(Box::new(self.remote(permit)?)),
+            create_request::Origin::Remote(permit) => {
+                Origin::Remote(Box::new(self.remote(permit)?))
+            }
         })
     }
 
     fn permit(&self, Offer { record, data, reading }: Offer) -> proto::Permit {
-        let (token, record) = (self.permits.issue(reading), record.for_peer().into());
-        proto::Permit { token, record, data, address: String::new(), ticket: reading.ticket, base: reading.base }
+        let token = self.permits.issue(reading);
+        let record = record.for_peer().into();
+        proto::Permit {
+            token,
+            record,
+            data,
+            address: String::new(),
+            ticket: reading.ticket,
+            base: reading.base,
+        }
     }
 }
 
@@ -63,14 +81,18 @@ impl peer_server::Peer for PeerService {
     async fn describe(&self, request: Request<proto::DescribeRequest>) -> Reply<proto::NodeReport> {
         self.answer(request, async |request| {
             let pools = self.node.pools(request.measure.as_deref(), request.enough).await;
-            Ok(proto::NodeReport { node: self.node.id().into(), pools: pools.into_iter().map(Into::into).collect() })
+            Ok(proto::NodeReport {
+                node: self.node.id().into(),
+                pools: pools.into_iter().map(Into::into).collect(),
+            })
         })
         .await
     }
 
     async fn place(&self, request: Request<proto::NameRequest>) -> Reply<proto::NameClaim> {
         self.answer(request, async |request| {
-            let (key, mut proposal) = (parse(&request.key)?, parse_optional(request.pool)?);
+            let key = parse(&request.key)?;
+            let mut proposal = parse_optional(request.pool)?;
             if let Some(pool) = proposal.take_if(|_| request.withdraw) {
                 self.name_claims.withdraw(key, pool);
             }
@@ -83,7 +105,10 @@ impl peer_server::Peer for PeerService {
                 self.name_claims.fence(key);
             }
             let pool = held.or_else(|| self.name_claims.claim(key, proposal));
-            Ok(proto::NameClaim { pool: pool.map(|pool| pool.to_string()), is_held: held.is_some() })
+            Ok(proto::NameClaim {
+                pool: pool.map(|pool| pool.to_string()),
+                is_held: held.is_some(),
+            })
         })
         .await
     }
@@ -100,7 +125,8 @@ impl peer_server::Peer for PeerService {
                 is_read_only: request.is_read_only,
                 needs_shared_pool: request.needs_shared_pool,
             };
-            // Nothing is awaited between this and locking the image, so a fence comes before or after both.
+            // Nothing is awaited between this and locking the image, so a fence comes before or
+            // after both.
             if self.name_claims.is_fenced(Key::of(&spec.name))
                 && self.node.pool_with(Kind::Volume, Key::of(&spec.name)).is_none()
             {
@@ -121,15 +147,19 @@ impl peer_server::Peer for PeerService {
     }
 
     async fn get(&self, request: Request<proto::ImageRequest>) -> Reply<proto::Image> {
-        self.answer(request, async |request| Ok(self.node.get(parse(&request.id)?).await?.into())).await
+        self.answer(request, async |request| Ok(self.node.get(parse(&request.id)?).await?.into()))
+            .await
     }
 
     async fn list(&self, request: Request<proto::ListRequest>) -> Reply<proto::Images> {
         self.answer(request, async |request| {
-            let (pool, after) = (parse(&request.pool)?, parse_optional(request.after)?);
+            let pool = parse(&request.pool)?;
+            let after = parse_optional(request.after)?;
             let kind = if request.snapshots { Kind::Snapshot } else { Kind::Volume };
-            let images =
-                self.node.list(pool, kind, parse_optional(request.source)?, after, request.most as usize).await?;
+            let images = self
+                .node
+                .list(pool, kind, parse_optional(request.source)?, after, request.most as usize)
+                .await?;
             Ok(proto::Images { images: images.into_iter().map(Into::into).collect() })
         })
         .await
@@ -137,10 +167,17 @@ impl peer_server::Peer for PeerService {
 
     async fn validate(&self, request: Request<proto::ValidateRequest>) -> Reply<proto::Verdict> {
         self.answer(request, async |request| {
-            let accesses = request.accesses.into_iter().map(Some).map(wire::access).collect::<Result<_>>()?;
-            let parameters = (!request.parameters.is_empty()).then(|| Parameters::parse(&request.parameters));
-            let needs = Needs { accesses, shared_pool: request.shared_pool, sector_size: request.sector_size };
-            let objection = self.node.objection(parse(&request.id)?, needs, parameters.transpose()?).await?;
+            let accesses =
+                request.accesses.into_iter().map(Some).map(wire::access).collect::<Result<_>>()?;
+            let parameters =
+                (!request.parameters.is_empty()).then(|| Parameters::parse(&request.parameters));
+            let needs = Needs {
+                accesses,
+                shared_pool: request.shared_pool,
+                sector_size: request.sector_size,
+            };
+            let objection =
+                self.node.objection(parse(&request.id)?, needs, parameters.transpose()?).await?;
             Ok(proto::Verdict { objection })
         })
         .await
@@ -157,10 +194,14 @@ impl peer_server::Peer for PeerService {
     async fn attach(&self, request: Request<proto::AttachRequest>) -> Reply<proto::Attachment> {
         self.answer(request, async |request| {
             if request.node != self.node.id() {
-                return Err(Error::WrongNode { found: self.node.id().into(), wanted: request.node });
+                return Err(Error::WrongNode {
+                    found: self.node.id().into(),
+                    wanted: request.node,
+                });
             }
             let proto::AttachRequest { read_only, multi_node, .. } = request;
-            let wanted = Attachment { access: wire::access(request.access)?, read_only, multi_node };
+            let wanted =
+                Attachment { access: wire::access(request.access)?, read_only, multi_node };
             let device = self.node.attach(parse(&request.id)?, wanted).await?;
             Ok(proto::Attachment { device: device.to_string_lossy().into() })
         })
@@ -178,14 +219,21 @@ impl peer_server::Peer for PeerService {
 
     async fn expand(&self, request: Request<proto::ExpandRequest>) -> Reply<proto::Size> {
         self.answer(request, async |request| {
-            Ok(proto::Size { bytes: self.node.expand(parse(&request.id)?, wire::size_range(request.size)).await? })
+            Ok(proto::Size {
+                bytes: self
+                    .node
+                    .expand(parse(&request.id)?, wire::size_range(request.size))
+                    .await?,
+            })
         })
         .await
     }
 
     async fn modify(&self, request: Request<proto::ModifyRequest>) -> Reply<proto::Nothing> {
         self.answer(request, async |request| {
-            self.node.modify(parse(&request.id)?, Modification::parse(&request.parameters)?).await?;
+            self.node
+                .modify(parse(&request.id)?, Modification::parse(&request.parameters)?)
+                .await?;
             Ok(proto::Nothing {})
         })
         .await
@@ -194,7 +242,11 @@ impl peer_server::Peer for PeerService {
     async fn snapshot(&self, request: Request<proto::SnapshotRequest>) -> Reply<proto::Image> {
         self.answer(request, async |request| {
             let (mut specs, max_freeze) = request.unpack()?;
-            Ok(self.node.snapshot(specs.pop().ok_or(Error::Garbled("no source"))?, max_freeze).await?.into())
+            Ok(self
+                .node
+                .snapshot(specs.pop().ok_or(Error::Garbled("no source"))?, max_freeze)
+                .await?
+                .into())
         })
         .await
     }
@@ -207,21 +259,31 @@ impl peer_server::Peer for PeerService {
         self.answer(request, async |mut steps| {
             Ok(outgoing(node.stopping(), |progress| async move {
                 let begin = steps.message().await.ok().flatten().and_then(|step| step.begin);
-                let (specs, max_freeze) = begin.ok_or(Error::Garbled("no start to a group snapshot"))?.unpack()?;
-                let made = node.snapshot_together(specs, max_freeze, Some(streams::barrier(steps, progress))).await?;
+                let (specs, max_freeze) =
+                    begin.ok_or(Error::Garbled("no start to a group snapshot"))?.unpack()?;
+                let made = node
+                    .snapshot_together(specs, max_freeze, Some(streams::barrier(steps, progress)))
+                    .await?;
                 Ok(Some(proto::GroupProgress { made: made.into_iter().map(Into::into).collect() }))
             }))
         })
         .await
     }
 
-    async fn ranges(&self, request: Request<proto::RangeQuery>) -> Reply<Outgoing<proto::RangeBatch>> {
+    async fn ranges(
+        &self,
+        request: Request<proto::RangeQuery>,
+    ) -> Reply<Outgoing<proto::RangeBatch>> {
         let node = Arc::clone(&self.node);
         self.answer(request, async |query| {
             Ok(outgoing(node.stopping(), |batches| async move {
-                let pack = |std::ops::Range { start, end }| proto::range_batch::Range { start, end };
+                let pack =
+                    |std::ops::Range { start, end }| proto::range_batch::Range { start, end };
                 let emit = move |size, ranges: Vec<_>| {
-                    batches.emit(proto::RangeBatch { size, ranges: ranges.into_iter().map(pack).collect() })
+                    batches.emit(proto::RangeBatch {
+                        size,
+                        ranges: ranges.into_iter().map(pack).collect(),
+                    })
                 };
                 Ok(node.ranges(query.try_into()?, emit).await.map(|()| None)?)
             }))
@@ -230,14 +292,21 @@ impl peer_server::Peer for PeerService {
     }
 
     async fn grant(&self, request: Request<proto::ImageRequest>) -> Reply<proto::Permit> {
-        self.answer(request, async |request| Ok(self.permit(self.node.offer(parse(&request.id)?).await?))).await
+        self.answer(request, async |request| {
+            Ok(self.permit(self.node.offer(parse(&request.id)?).await?))
+        })
+        .await
     }
 
     async fn depart(&self, request: Request<proto::DepartRequest>) -> Reply<proto::Permit> {
         self.answer(request, async |proto::DepartRequest { id, is_ahead, base, ticket }| {
             Ok(self.permit(match is_ahead {
                 true => self.node.depart_ahead(parse(&id)?, base).await?,
-                false => self.node.depart(parse(&id)?, base.map(|base| PrecopyBase { base, ticket })).await?,
+                false => {
+                    self.node
+                        .depart(parse(&id)?, base.map(|base| PrecopyBase { base, ticket }))
+                        .await?
+                }
             }))
         })
         .await
@@ -253,8 +322,10 @@ impl peer_server::Peer for PeerService {
 
     async fn call_off(&self, request: Request<proto::CopyRequest>) -> Reply<proto::HandedTo> {
         self.answer(request, async |request| {
-            let handed_to =
-                self.node.call_off(parse(&request.pool)?, parse(&request.id)?, request.ticket, request.base).await?;
+            let handed_to = self
+                .node
+                .call_off(parse(&request.pool)?, parse(&request.id)?, request.ticket, request.base)
+                .await?;
             Ok(proto::HandedTo { handed_to: handed_to.map(|pool| pool.to_string()) })
         })
         .await
@@ -282,20 +353,27 @@ impl peer_server::Peer for PeerService {
 
     async fn activate(&self, request: Request<proto::Handover>) -> Reply<proto::Outcome> {
         self.answer(request, async |request| {
-            let activation = self.node.activate(parse(&request.to)?, parse(&request.id)?, request.ticket).await?;
+            let activation = self
+                .node
+                .activate(parse(&request.to)?, parse(&request.id)?, request.ticket)
+                .await?;
             Ok(proto::Outcome { is_done: activation == Activation::Done })
         })
         .await
     }
 
     async fn discard(&self, request: Request<proto::CopyRequest>) -> Reply<proto::Outcome> {
-        self.answer(request, async |proto::CopyRequest { id, pool, ticket, is_settled, stops, .. }| {
-            if stops {
-                self.node.stop_receiving(parse(&id)?);
-            }
-            let discarding = self.node.discard(parse(&pool)?, parse(&id)?, ticket, is_settled).await?;
-            Ok(proto::Outcome { is_done: discarding == Discarding::Gone })
-        })
+        self.answer(
+            request,
+            async |proto::CopyRequest { id, pool, ticket, is_settled, stops, .. }| {
+                if stops {
+                    self.node.stop_receiving(parse(&id)?);
+                }
+                let discarding =
+                    self.node.discard(parse(&pool)?, parse(&id)?, ticket, is_settled).await?;
+                Ok(proto::Outcome { is_done: discarding == Discarding::Gone })
+            },
+        )
         .await
     }
 
@@ -329,14 +407,20 @@ impl peer_server::Peer for PeerService {
         // Its steps must not stop halfway because the operator has left.
         let node = Arc::clone(&self.node);
         self.answer(request, async |_| {
-            let findings = tokio::spawn(async move { node.self_test().await }.in_current_span()).await;
-            Ok(Document::of(&findings.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))))
+            let findings =
+                tokio::spawn(async move { node.self_test().await }.in_current_span()).await;
+            Ok(Document::of(
+                &findings.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic())),
+            ))
         })
         .await
     }
 
     async fn strays(&self, request: Request<proto::StrayRequest>) -> Reply<Document> {
-        self.answer(request, async |request| Ok(Document::of(&self.node.strays(request.release).await?))).await
+        self.answer(request, async |request| {
+            Ok(Document::of(&self.node.strays(request.release).await?))
+        })
+        .await
     }
 
     async fn repair(&self, request: Request<proto::RepairRequest>) -> Reply<Document> {
@@ -363,11 +447,15 @@ impl peer_server::Peer for PeerService {
     }
 
     async fn undelete(&self, request: Request<proto::ImageRequest>) -> Reply<Document> {
-        self.answer(request, async |request| Ok(Document::of(&self.node.undelete(parse(&request.id)?).await?))).await
+        self.answer(request, async |request| {
+            Ok(Document::of(&self.node.undelete(parse(&request.id)?).await?))
+        })
+        .await
     }
 
     async fn pull(&self, request: Request<proto::PullRequest>) -> Reply<Outgoing<proto::Chunk>> {
-        let (node, proto::PullRequest { token, offset }) = (Arc::clone(&self.node), request.into_inner());
+        let node = Arc::clone(&self.node);
+        let proto::PullRequest { token, offset } = request.into_inner();
         let reading = self.permits.redeem(&token).ok_or_else(|| Error::NoPermit.into_answer())?;
         Ok(Response::new(outgoing(node.stopping(), |chunks| async move {
             let emit = move |chunk: node::Chunk| chunks.emit(chunk.into());

@@ -33,7 +33,10 @@ impl<T> Emitter<T> {
 }
 
 /// The messages that `work` emits, and then its last one or its error.
-pub fn outgoing<T: Send + 'static, F>(stopping: CancellationToken, work: impl FnOnce(Emitter<T>) -> F) -> Outgoing<T>
+pub fn outgoing<T: Send + 'static, F>(
+    stopping: CancellationToken,
+    work: impl FnOnce(Emitter<T>) -> F,
+) -> Outgoing<T>
 where
     F: Future<Output = Result<Option<T>>> + Send + 'static,
 {
@@ -65,7 +68,8 @@ pub fn remote(permit: proto::Permit, tls: &Arc<Tls>) -> Result<Remote> {
     let record = Record::from_peer(&permit.record).map_err(node::Error::from)?;
     let source = NodeClient::connect(&permit.address, None, tls);
     let open = move |offset| -> Chunks {
-        let chunks = stream::once(async move { source.pull(permit.token, offset).await }).try_flatten();
+        let chunks =
+            stream::once(async move { source.pull(permit.token, offset).await }).try_flatten();
         chunks.map_err(|error| error.to_string()).boxed()
     };
     Ok(Remote { record, data: permit.data, open: Box::new(open) })

@@ -1,4 +1,5 @@
-//! Mutual TLS for the peer API. A certificate's DNS name is its role, whatever address it comes from.
+//! Mutual TLS for the peer API. A certificate's DNS name is its role, whatever address it comes
+//! from.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -41,7 +42,9 @@ impl Role {
     /// Whether a certificate, already verified, names this role.
     pub(super) fn is_named_by(self, certificate: &CertificateDer) -> bool {
         let parsed = ParsedCertificate::try_from(certificate);
-        parsed.is_ok_and(|parsed| rustls::client::verify_server_name(&parsed, &self.server_name()).is_ok())
+        parsed.is_ok_and(|parsed| {
+            rustls::client::verify_server_name(&parsed, &self.server_name()).is_ok()
+        })
     }
 }
 
@@ -67,7 +70,11 @@ struct Configs {
 
 impl Tls {
     pub fn load(folder: &Path, role: Role) -> Result<Arc<Self>, TlsError> {
-        Ok(Arc::new(Self { folder: folder.into(), role, last_good: Mutex::new(read(folder, role)?) }))
+        Ok(Arc::new(Self {
+            folder: folder.into(),
+            role,
+            last_good: Mutex::new(read(folder, role)?),
+        }))
     }
 
     /// When the first of this role's certificates and its authority's runs out.
@@ -90,45 +97,65 @@ impl Tls {
         let connect = async {
             let stream = TcpStream::connect(address).await?;
             stream.set_nodelay(true)?;
-            TlsConnector::from(self.current().client).connect(Role::Node.server_name(), stream).await
+            TlsConnector::from(self.current().client)
+                .connect(Role::Node.server_name(), stream)
+                .await
         };
         tokio::time::timeout(HANDSHAKE_LIMIT, connect).await?
     }
 
-    pub(super) async fn accept(&self, stream: TcpStream) -> io::Result<server::TlsStream<TcpStream>> {
+    pub(super) async fn accept(
+        &self,
+        stream: TcpStream,
+    ) -> io::Result<server::TlsStream<TcpStream>> {
         stream.set_nodelay(true)?;
-        tokio::time::timeout(HANDSHAKE_LIMIT, TlsAcceptor::from(self.current().server).accept(stream)).await?
+        tokio::time::timeout(
+            HANDSHAKE_LIMIT,
+            TlsAcceptor::from(self.current().server).accept(stream),
+        )
+        .await?
     }
 }
 
 fn read(folder: &Path, role: Role) -> Result<Configs, TlsError> {
     let certificates = |name| {
-        let found = CertificateDer::pem_file_iter(folder.join(name)).and_then(Iterator::collect::<Result<Vec<_>, _>>);
+        let found = CertificateDer::pem_file_iter(folder.join(name))
+            .and_then(Iterator::collect::<Result<Vec<_>, _>>);
         found.map_err(|error| format!("{name}: {error}"))
     };
     let build = || -> Result<Configs, BoxError> {
         let mut roots = RootCertStore::empty();
         certificates(AUTHORITY_FILE)?.into_iter().try_for_each(|authority| roots.add(authority))?;
-        let (roots, chain) = (Arc::new(roots), certificates(CERTIFICATE_FILE)?);
+        let roots = Arc::new(roots);
+        let chain = certificates(CERTIFICATE_FILE)?;
         if !chain.first().is_some_and(|own| role.is_named_by(own)) {
             return Err(format!("{CERTIFICATE_FILE} is not for {}", role.name()).into());
         }
-        let key =
-            PrivateKeyDer::from_pem_file(folder.join(KEY_FILE)).map_err(|error| format!("{KEY_FILE}: {error}"))?;
+        let key = PrivateKeyDer::from_pem_file(folder.join(KEY_FILE))
+            .map_err(|error| format!("{KEY_FILE}: {error}"))?;
 
-        #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds anywhere with just cc")]
+        #[expect(
+            deprecated,
+            reason = "ring lacks post-quantum key exchange, but builds anywhere with just cc"
+        )]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
         let verifier =
-            WebPkiClientVerifier::builder_with_provider(Arc::clone(&roots), Arc::clone(&provider)).build()?;
+            WebPkiClientVerifier::builder_with_provider(Arc::clone(&roots), Arc::clone(&provider))
+                .build()?;
         let expiry = chain.iter().filter_map(|certificate| end_of(certificate, &*verifier)).min();
-        let authority_expiry = certificates(AUTHORITY_FILE)?.iter().filter_map(|own| end_of(own, &*verifier)).max();
+        let authority_expiry =
+            certificates(AUTHORITY_FILE)?.iter().filter_map(|own| end_of(own, &*verifier)).max();
         let expiry = expiry.into_iter().chain(authority_expiry).min();
-        let client =
-            ClientConfig::builder_with_provider(Arc::clone(&provider)).with_safe_default_protocol_versions()?;
-        let mut client = client.with_root_certificates(roots).with_client_auth_cert(chain.clone(), key.clone_key())?;
-        let server = ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
+        let client = ClientConfig::builder_with_provider(Arc::clone(&provider))
+            .with_safe_default_protocol_versions()?;
+        let mut client = client
+            .with_root_certificates(roots)
+            .with_client_auth_cert(chain.clone(), key.clone_key())?;
+        let server =
+            ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
         let mut server = server.with_client_cert_verifier(verifier).with_single_cert(chain, key)?;
-        (client.alpn_protocols, server.alpn_protocols) = (vec![b"h2".into()], vec![b"h2".into()]);
+        client.alpn_protocols = vec![b"h2".into()];
+        server.alpn_protocols = vec![b"h2".into()];
         Ok(Configs { client: Arc::new(client), server: Arc::new(server), expiry })
     };
     build().map_err(|cause| TlsError { folder: folder.into(), cause })
@@ -137,9 +164,10 @@ fn read(folder: &Path, role: Role) -> Result<Configs, TlsError> {
 /// rustls tells a certificate's last day only when it refuses one for having passed it.
 fn end_of(certificate: &CertificateDer, verifier: &dyn ClientCertVerifier) -> Option<SystemTime> {
     match verifier.verify_client_cert(certificate, &[], UnixTime::since_unix_epoch(Duration::MAX)) {
-        Err(rustls::Error::InvalidCertificate(CertificateError::ExpiredContext { not_after, .. })) => {
-            Some(SystemTime::UNIX_EPOCH + Duration::from_secs(not_after.as_secs()))
-        }
+        Err(rustls::Error::InvalidCertificate(CertificateError::ExpiredContext {
+            not_after,
+            ..
+        })) => Some(SystemTime::UNIX_EPOCH + Duration::from_secs(not_after.as_secs())),
         _ => None,
     }
 }

@@ -48,7 +48,11 @@ impl NodeClient {
 
     pub(super) fn new<S>(address: String, expected: Option<String>, service: S) -> Self
     where
-        S: tower::Service<http::Request<Body>, Response = http::Response<Body>> + Clone + Send + Sync + 'static,
+        S: tower::Service<http::Request<Body>, Response = http::Response<Body>>
+            + Clone
+            + Send
+            + Sync
+            + 'static,
         S::Future: Send,
         S::Error: Into<BoxError>,
     {
@@ -60,7 +64,10 @@ impl NodeClient {
             is_silent: false.into(),
             fell_silent: Arc::default(),
         };
-        Self { stub: Stub::new(transport).max_decoding_message_size(LARGEST_ANSWER), state: Arc::new(state) }
+        Self {
+            stub: Stub::new(transport).max_decoding_message_size(LARGEST_ANSWER),
+            state: Arc::new(state),
+        }
     }
 
     pub fn address(&self) -> &str {
@@ -110,7 +117,8 @@ impl NodeClient {
         let Ok(outcome) = tokio::time::timeout(deadline, send(self.stub.clone())).await else {
             return Err(self.silence(format_args!("no answer in {deadline:?}")));
         };
-        let outcome = outcome.map(Response::into_inner).map_err(|status| self.error_of(name, &status));
+        let outcome =
+            outcome.map(Response::into_inner).map_err(|status| self.error_of(name, &status));
         if !matches!(outcome, Err(Error::Silent { .. })) {
             self.state.is_silent.store(false, Ordering::Relaxed);
         }
@@ -134,7 +142,8 @@ impl NodeClient {
         if status.code() == Code::Unimplemented {
             return Error::Unsupported { node: self.name(), call };
         }
-        let causes = std::iter::successors(std::error::Error::source(status), |error| error.source());
+        let causes =
+            std::iter::successors(std::error::Error::source(status), |error| error.source());
         self.silence(causes.last().map_or_else(|| status.message().into(), ToString::to_string))
     }
 
@@ -152,14 +161,15 @@ mod tests {
 
     #[tokio::test]
     async fn a_call_that_an_older_node_lacks_is_refused_by_name_and_is_no_silence() {
-        let older_node = tower::service_fn(|_| async { Ok::<_, Status>(Status::unimplemented("").into_http()) });
+        let older_node =
+            tower::service_fn(|_| async { Ok::<_, Status>(Status::unimplemented("").into_http()) });
         let client = NodeClient::new("address".into(), Some("node-a".into()), older_node);
         let id: crate::pool::ImageId = format!("vol-{:016x}-{:032x}", 1, 2).parse().unwrap();
         let error = client.adopt_stranded(id.pool, id).await.unwrap_err();
         assert_eq!(error.code(), Code::FailedPrecondition);
-        assert!(
-            error.to_string().contains("node-a runs an older version of Bowline, which lacks the call adopt_stranded")
-        );
+        assert!(error.to_string().contains(
+            "node-a runs an older version of Bowline, which lacks the call adopt_stranded"
+        ));
         assert!(!client.is_silent());
     }
 }

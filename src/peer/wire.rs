@@ -11,8 +11,8 @@ use super::proto::snapshot_request::Member;
 use super::proto::{conditions, detach_request};
 use super::{Error, Result, proto};
 use crate::node::{
-    self, Access, Chunk, Condition, Copy, DetachMode, PoolReport, RangeQuery, Severity, SizeRange, SnapshotSpec,
-    Summary,
+    self, Access, Chunk, Condition, Copy, DetachMode, PoolReport, RangeQuery, Severity, SizeRange,
+    SnapshotSpec, Summary,
 };
 use crate::pool::{Group, MovedImages, Record, Room};
 
@@ -45,12 +45,16 @@ impl From<SizeRange> for proto::SizeRange {
 }
 
 pub fn size_range(range: Option<proto::SizeRange>) -> SizeRange {
-    range.map_or_else(SizeRange::default, |proto::SizeRange { required, limit }| SizeRange { required, limit })
+    range.map_or_else(SizeRange::default, |proto::SizeRange { required, limit }| SizeRange {
+        required,
+        limit,
+    })
 }
 
 impl From<Access> for proto::Access {
     fn from(access: Access) -> Self {
-        let filesystem = if let Access::Mount(Some(filesystem)) = access { filesystem.name() } else { "" };
+        let filesystem =
+            if let Access::Mount(Some(filesystem)) = access { filesystem.name() } else { "" };
         Self { raw: access == Access::Raw, filesystem: filesystem.into() }
     }
 }
@@ -87,13 +91,20 @@ impl From<Group> for proto::Group {
 }
 
 fn group(group: Option<proto::Group>) -> Result<Option<Group>> {
-    group.map(|proto::Group { id, attempt, members }| Ok(Group { id: parse(&id)?, attempt, members })).transpose()
+    group
+        .map(|proto::Group { id, attempt, members }| {
+            Ok(Group { id: parse(&id)?, attempt, members })
+        })
+        .transpose()
 }
 
 impl From<Summary> for proto::Image {
-    fn from(Summary { id, size, restore_size, holders, departed, source, taken_at, group, follows }: Summary) -> Self {
+    fn from(
+        Summary { id, size, restore_size, holders, departed, source, taken_at, group, follows }: Summary,
+    ) -> Self {
         let restore_size = Some(restore_size).filter(|least| *least < size);
-        let (source, taken_at) = (source.map(|id| id.to_string()), taken_at.map(Into::into));
+        let source = source.map(|id| id.to_string());
+        let taken_at = taken_at.map(Into::into);
         Self {
             id: id.to_string(),
             size,
@@ -112,7 +123,8 @@ impl TryFrom<proto::Image> for Summary {
     type Error = Error;
 
     fn try_from(image: proto::Image) -> Result<Self> {
-        let (source, taken_at) = (parse_optional(image.source)?, image.taken_at.and_then(|time| time.try_into().ok()));
+        let source = parse_optional(image.source)?;
+        let taken_at = image.taken_at.and_then(|time| time.try_into().ok());
         Ok(Self {
             id: parse(&image.id)?,
             size: image.size,
@@ -151,7 +163,10 @@ impl proto::SnapshotRequest {
                 is_transient,
             })
         };
-        Ok((self.members.into_iter().map(spec).collect::<Result<_>>()?, Duration::from_micros(self.max_freeze_micros)))
+        Ok((
+            self.members.into_iter().map(spec).collect::<Result<_>>()?,
+            Duration::from_micros(self.max_freeze_micros),
+        ))
     }
 }
 
@@ -169,8 +184,15 @@ impl From<RangeQuery> for proto::RangeQuery {
 impl TryFrom<proto::RangeQuery> for RangeQuery {
     type Error = Error;
 
-    fn try_from(proto::RangeQuery { target, base, start, batch }: proto::RangeQuery) -> Result<Self> {
-        Ok(Self { target: parse(&target)?, base: parse_optional(base)?, start, batch: batch as usize })
+    fn try_from(
+        proto::RangeQuery { target, base, start, batch }: proto::RangeQuery,
+    ) -> Result<Self> {
+        Ok(Self {
+            target: parse(&target)?,
+            base: parse_optional(base)?,
+            start,
+            batch: batch as usize,
+        })
     }
 }
 
@@ -198,11 +220,25 @@ impl From<conditions::Condition> for Condition {
 
 impl From<PoolReport> for proto::PoolReport {
     fn from(PoolReport { name, is_shared, id, room, problem, moved_images }: PoolReport) -> Self {
-        let room = room.map(|Room { thick, thin, largest }| proto::pool_report::Room { thick, thin, largest });
+        let room = room.map(|Room { thick, thin, largest }| proto::pool_report::Room {
+            thick,
+            thin,
+            largest,
+        });
         let MovedImages { moved_in, in_transit, ahead, departed } = moved_images;
-        let [moved_in, in_transit, ahead, departed] =
-            [moved_in, in_transit, ahead, departed].map(|ids| ids.iter().map(ToString::to_string).collect());
-        Self { name, is_shared, id: id.map(|id| id.to_string()), room, problem, moved_in, in_transit, ahead, departed }
+        let [moved_in, in_transit, ahead, departed] = [moved_in, in_transit, ahead, departed]
+            .map(|ids| ids.iter().map(ToString::to_string).collect());
+        Self {
+            name,
+            is_shared,
+            id: id.map(|id| id.to_string()),
+            room,
+            problem,
+            moved_in,
+            in_transit,
+            ahead,
+            departed,
+        }
     }
 }
 
@@ -210,19 +246,38 @@ impl TryFrom<proto::PoolReport> for PoolReport {
     type Error = Error;
 
     fn try_from(report: proto::PoolReport) -> Result<Self> {
-        let proto::PoolReport { name, is_shared, id, room, problem, moved_in, in_transit, ahead, departed } = report;
-        let room = room.map(|proto::pool_report::Room { thick, thin, largest }| Room { thick, thin, largest });
-        let [moved_in, in_transit, ahead, departed] =
-            [moved_in, in_transit, ahead, departed].map(|ids| ids.iter().map(|id| parse(id)).collect::<Result<_>>());
-        let moved_images =
-            MovedImages { moved_in: moved_in?, in_transit: in_transit?, ahead: ahead?, departed: departed? };
+        let proto::PoolReport {
+            name,
+            is_shared,
+            id,
+            room,
+            problem,
+            moved_in,
+            in_transit,
+            ahead,
+            departed,
+        } = report;
+        let room = room.map(|proto::pool_report::Room { thick, thin, largest }| Room {
+            thick,
+            thin,
+            largest,
+        });
+        let [moved_in, in_transit, ahead, departed] = [moved_in, in_transit, ahead, departed]
+            .map(|ids| ids.iter().map(|id| parse(id)).collect::<Result<_>>());
+        let moved_images = MovedImages {
+            moved_in: moved_in?,
+            in_transit: in_transit?,
+            ahead: ahead?,
+            departed: departed?,
+        };
         Ok(Self { name, is_shared, id: parse_optional(id)?, room, problem, moved_images })
     }
 }
 
 impl From<Copy> for proto::findings::Copy {
     fn from(Copy { pool, record, allocated, idle, progress }: Copy) -> Self {
-        let (record, progress) = (record.for_peer().into(), progress.into_iter().flatten().collect());
+        let record = record.for_peer().into();
+        let progress = progress.into_iter().flatten().collect();
         Self { pool: pool.to_string(), record, allocated, idle_seconds: idle.as_secs(), progress }
     }
 }
@@ -233,9 +288,15 @@ impl TryFrom<proto::findings::Copy> for Copy {
     fn try_from(
         proto::findings::Copy { pool, record, allocated, idle_seconds, progress }: proto::findings::Copy,
     ) -> Result<Self> {
-        let (record, idle) =
-            (Record::from_peer(&record).map_err(node::Error::from)?, Duration::from_secs(idle_seconds));
-        Ok(Self { pool: parse(&pool)?, record, allocated, idle, progress: progress.try_into().ok() })
+        let record = Record::from_peer(&record).map_err(node::Error::from)?;
+        let idle = Duration::from_secs(idle_seconds);
+        Ok(Self {
+            pool: parse(&pool)?,
+            record,
+            allocated,
+            idle,
+            progress: progress.try_into().ok(),
+        })
     }
 }
 

@@ -1,7 +1,8 @@
-//! The books of a shared pool, as its nodes keep them together: the terms of every promise, in one file.
+//! The books of a shared pool, as its nodes keep them together: the terms of every promise, in one
+//! file.
 //!
-//! A node promises by committing the next generation, and judges again if another was first. That takes no
-//! lock, so a node that is cut off holds nobody up. The records can rebuild all of it.
+//! A node promises by committing the next generation, and judges again if another was first. That
+//! takes no lock, so a node that is cut off holds nobody up. The records can rebuild all of it.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -27,7 +28,8 @@ pub(super) struct Accounts {
 impl Accounts {
     pub fn open(pool: &Path) -> Result<Self> {
         let path = pool.join(BOOKS);
-        let folder = File::open(&path).or_else(|_| std::fs::create_dir_all(&path).and_then(|()| File::open(&path)));
+        let folder = File::open(&path)
+            .or_else(|_| std::fs::create_dir_all(&path).and_then(|()| File::open(&path)));
         Ok(Self { folder: folder.doing(format_args!("open {path:?}"))?, seen: 0.into() })
     }
 }
@@ -49,11 +51,17 @@ impl Ledger {
     }
 
     /// Books what `decide` gives for `id`, judged with every other node's promises in view.
-    pub(super) fn book(&self, id: ImageId, decide: impl Fn() -> Result<Option<Promise>>) -> Result<()> {
+    pub(super) fn book(
+        &self,
+        id: ImageId,
+        decide: impl Fn() -> Result<Option<Promise>>,
+    ) -> Result<()> {
         let _admission = self.disk.admission.lock();
         let promise = loop {
             let Some(accounts) = &self.accounts else { break decide()? };
-            let (generation, promise, mut all) = (self.read(accounts)?, decide()?, self.terms());
+            let generation = self.read(accounts)?;
+            let promise = decide()?;
+            let mut all = self.terms();
             let terms = promise.as_ref().map(|promise| promise.terms);
             let before = match terms {
                 Some(terms) => all.insert(id, terms),
@@ -68,30 +76,45 @@ impl Ledger {
     }
 
     fn read(&self, accounts: &Accounts) -> Result<u64> {
-        let (generations, seen) = (Generations(&accounts.folder), accounts.seen.load(Ordering::Relaxed));
+        let generations = Generations(&accounts.folder);
+        let seen = accounts.seen.load(Ordering::Relaxed);
         if generations.newest().doing("read the pool's books")? == seen {
             return Ok(seen);
         }
-        let (generation, text) = generations.read(LARGEST).doing("read the pool's books")?.unwrap_or_default();
+        let (generation, text) =
+            generations.read(LARGEST).doing("read the pool's books")?.unwrap_or_default();
         match serde_json::from_slice::<BTreeMap<ImageId, Terms>>(&text) {
             Ok(theirs) => {
-                let (ours, mut books) = (self.terms(), self.disk.books.lock());
-                ours.keys().filter(|id| !theirs.contains_key(id)).for_each(|id| books.set(*id, None));
-                for (id, terms) in theirs.into_iter().filter(|(id, terms)| ours.get(id) != Some(terms)) {
+                let ours = self.terms();
+                let mut books = self.disk.books.lock();
+                ours.keys()
+                    .filter(|id| !theirs.contains_key(id))
+                    .for_each(|id| books.set(*id, None));
+                for (id, terms) in
+                    theirs.into_iter().filter(|(id, terms)| ours.get(id) != Some(terms))
+                {
                     books.set(id, Some(Promise { terms, ..self.nothing() }));
                     books.measurement.outdate();
                 }
             }
-            Err(error) => tracing::warn!(%error, "the pool's books are damaged, so this node goes by its own"),
+            Err(error) => {
+                tracing::warn!(%error, "the pool's books are damaged, so this node goes by its own")
+            }
         }
         accounts.seen.store(generation, Ordering::Relaxed);
         Ok(generation)
     }
 
     /// Returns false if another node has written since `base`.
-    fn write(&self, accounts: &Accounts, base: u64, all: &BTreeMap<ImageId, Terms>) -> Result<bool> {
+    fn write(
+        &self,
+        accounts: &Accounts,
+        base: u64,
+        all: &BTreeMap<ImageId, Terms>,
+    ) -> Result<bool> {
         let text = serde_json::to_vec(all).expect("terms hold only strings and numbers");
-        let is_written = Generations(&accounts.folder).commit(base, &text).doing("write the pool's books")?;
+        let is_written =
+            Generations(&accounts.folder).commit(base, &text).doing("write the pool's books")?;
         accounts.seen.store(base + u64::from(is_written), Ordering::Relaxed);
         Ok(is_written)
     }

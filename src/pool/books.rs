@@ -2,8 +2,8 @@
 //!
 //! Free space alone says too little: a thick image may own fewer blocks than its size, while it is
 //! being made, while it shares blocks with a copy, or on a filesystem that cannot reserve. The
-//! difference is debt, and is not offered again. So is the room that its extent map would need if it were
-//! written in the most scattered way.
+//! difference is debt, and is not offered again. So is the room that its extent map would need if
+//! it were written in the most scattered way.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -96,8 +96,12 @@ pub(super) struct Totals {
 impl Books {
     pub fn set(&mut self, id: ImageId, promise: Option<Promise>) {
         self.moved_images.remove(&id);
-        self.moved_images
-            .extend(promise.iter().filter(|new| new.pool != id.pool || new.terms.transit.is_some()).map(|_| id));
+        self.moved_images.extend(
+            promise
+                .iter()
+                .filter(|new| new.pool != id.pool || new.terms.transit.is_some())
+                .map(|_| id),
+        );
         let old = match promise.clone() {
             Some(promise) => self.promises.insert(id, promise),
             None => self.promises.remove(&id),
@@ -106,7 +110,10 @@ impl Books {
             let Some(promise @ Promise { terms, usage, .. }) = promise.as_ref() else { continue };
             self.totals.map_debt += sign * i128::from(promise.map_debt());
             self.totals.thick_debt += sign * i128::from(promise.debt());
-            if terms.has_shared_blocks && terms.size > 0 && terms.provisioning == Provisioning::Thick {
+            if terms.has_shared_blocks
+                && terms.size > 0
+                && terms.provisioning == Provisioning::Thick
+            {
                 self.totals.shared_debt += sign * i128::from(promise.debt());
             }
             if terms.provisioning == Provisioning::Thin {
@@ -123,7 +130,8 @@ impl Promise {
     }
 
     fn map_debt(&self) -> u64 {
-        (self.terms.promised_outright() / self.directory.data_for_map_byte()).saturating_sub(self.usage.map)
+        (self.terms.promised_outright() / self.directory.data_for_map_byte())
+            .saturating_sub(self.usage.map)
     }
 
     pub fn may_gain_blocks(&self) -> bool {
@@ -132,13 +140,16 @@ impl Promise {
 
     /// Otherwise its extents have to be walked.
     pub fn is_quick_to_measure(&self) -> bool {
-        !self.may_gain_blocks() || !self.terms.has_shared_blocks && self.directory.filesystem != Some(Filesystem::Btrfs)
+        !self.may_gain_blocks()
+            || !self.terms.has_shared_blocks && self.directory.filesystem != Some(Filesystem::Btrfs)
     }
 
     /// Blocks that cannot be told to be the image's own do not count.
     pub fn measured(self, id: ImageId) -> Self {
         let file = || {
-            [Part::Draft, Part::Image].iter().find_map(|part| self.directory.file(id, *part, OFlags::RDONLY).ok()?)
+            [Part::Draft, Part::Image]
+                .iter()
+                .find_map(|part| self.directory.file(id, *part, OFlags::RDONLY).ok()?)
         };
         let file = self.may_gain_blocks().then(file).flatten();
         Self { usage: file.and_then(|file| self.usage_of(&file).ok()).unwrap_or_default(), ..self }

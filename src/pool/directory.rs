@@ -1,4 +1,5 @@
-//! The files of a pool, reached through one descriptor so that a mount over its path cannot mislead.
+//! The files of a pool, reached through one descriptor so that a mount over its path cannot
+//! mislead.
 
 use std::collections::BTreeSet;
 use std::fs::{File, Metadata};
@@ -23,7 +24,8 @@ use crate::os::{Context, if_exists};
 pub const IMAGES: &str = "images";
 /// Records are far smaller. Reading stops here, so that a stray huge file costs nothing.
 const LARGEST_RECORD: u64 = 64 * 1024;
-/// A whole block. btrfs keeps smaller files in its metadata, and cannot rewrite those on a full disk.
+/// A whole block. btrfs keeps smaller files in its metadata, and cannot rewrite those on a full
+/// disk.
 const PADDED_SIZE: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -61,8 +63,8 @@ pub struct Directory {
     reserves: AtomicBool,
     /// Set after a failed sync: a rename is then visible, but must not be vouched for.
     unsynced: AtomicBool,
-    /// A record becomes the spare and is overwritten later, so readers must be done with it by then.
-    /// Striped by id, and never held across a sync.
+    /// A record becomes the spare and is overwritten later, so readers must be done with it by
+    /// then. Striped by id, and never held across a sync.
     readers: [RwLock<()>; 16],
 }
 
@@ -91,7 +93,8 @@ impl Directory {
         directory.folders = directory.folders.map(Folders::join).transpose()?;
         // The last owner may have been killed between a rename and its sync.
         directory.sync()?;
-        // New files inherit these. A pool that is read-only refuses them, and gets no new files either.
+        // New files inherit these. A pool that is read-only refuses them, and gets no new files
+        // either.
         match directory.filesystem {
             Some(Filesystem::Btrfs) => _ = btrfs::set_written_in_place(&directory.handle, true),
             Some(Filesystem::Xfs) => {
@@ -125,16 +128,22 @@ impl Directory {
         self.reserves.load(Ordering::Relaxed)
     }
 
-    /// Whether a direct write that runs out of space fails as a whole. Other filesystems may write a part and
-    /// return its length, which the loop driver takes for success. btrfs does when it falls back to its cache.
+    /// Whether a direct write that runs out of space fails as a whole. Other filesystems may write
+    /// a part and return its length, which the loop driver takes for success. btrfs does when it
+    /// falls back to its cache.
     pub fn reports_failed_writes(&self) -> bool {
         matches!(self.filesystem, Some(Filesystem::Xfs | Filesystem::Ext4)) && self.reserves()
     }
 
-    /// How many bytes of an image one byte of its extent map describes, when every block is an extent.
+    /// How many bytes of an image one byte of its extent map describes, when every block is an
+    /// extent.
     pub fn data_for_map_byte(&self) -> u64 {
         // Elsewhere an extent takes at most 16 bytes, in blocks that are at least half full.
-        4096 / if self.filesystem == Some(Filesystem::Btrfs) { btrfs::METADATA_FOR_EXTENT } else { 32 }
+        4096 / if self.filesystem == Some(Filesystem::Btrfs) {
+            btrfs::METADATA_FOR_EXTENT
+        } else {
+            32
+        }
     }
 
     pub fn exists(&self) -> bool {
@@ -145,7 +154,9 @@ impl Directory {
         match (&self.folders, part) {
             (None, _) => self.path.join(name_of(id, part)),
             (Some(_), Part::Record | Part::Spare | Part::Left) => self.path.join(folder_name(id)),
-            (Some(_), Part::Image | Part::Draft) => self.path.join(folder_name(id)).join(name_of(id, part)),
+            (Some(_), Part::Image | Part::Draft) => {
+                self.path.join(folder_name(id)).join(name_of(id, part))
+            }
         }
     }
 
@@ -163,22 +174,27 @@ impl Directory {
 
     /// Returns `None` if the file is missing.
     pub fn file(&self, id: ImageId, part: Part, flags: OFlags) -> Result<Option<File>> {
-        let opened = if_exists(self.folder(id).and_then(|folder| open_in(&folder, &name_of(id, part), flags)));
+        let opened = if_exists(
+            self.folder(id).and_then(|folder| open_in(&folder, &name_of(id, part), flags)),
+        );
         Ok(opened.doing(format_args!("open {:?}", self.path_of(id, part)))?)
     }
 
     pub fn create(&self, id: ImageId, part: Part) -> Result<File> {
         self.folders.iter().try_for_each(|folders| folders.make_folder(id))?;
-        let created =
-            self.folder(id).and_then(|folder| open_in(&folder, &name_of(id, part), OFlags::RDWR | OFlags::CREATE));
+        let created = self
+            .folder(id)
+            .and_then(|folder| open_in(&folder, &name_of(id, part), OFlags::RDWR | OFlags::CREATE));
         Ok(created.doing(format_args!("write {:?}", self.path_of(id, part)))?)
     }
 
     pub fn link_as_draft(&self, original: ImageId, id: ImageId) -> Result<File> {
         self.folders.iter().try_for_each(|folders| folders.make_folder(id))?;
         let link = || {
-            let (from, to) = (self.folder(original)?, self.folder(id)?);
-            let (image, draft) = (name_of(original, Part::Image), name_of(id, Part::Draft));
+            let from = self.folder(original)?;
+            let to = self.folder(id)?;
+            let image = name_of(original, Part::Image);
+            let draft = name_of(id, Part::Draft);
             rustix::fs::linkat(&*from, image, &*to, &draft, AtFlags::empty())?;
             open_in(&to, &draft, OFlags::RDWR)
         };
@@ -193,8 +209,8 @@ impl Directory {
 
     /// Only a change is sure to reach the server, so in a shared pool this touches the file first.
     pub fn fresh_metadata(&self, id: ImageId, part: Part) -> Result<Option<Metadata>> {
-        let [last_access, last_modification] =
-            [rustix::fs::UTIME_NOW, rustix::fs::UTIME_OMIT].map(|tv_nsec| Timespec { tv_sec: 0, tv_nsec });
+        let [last_access, last_modification] = [rustix::fs::UTIME_NOW, rustix::fs::UTIME_OMIT]
+            .map(|tv_nsec| Timespec { tv_sec: 0, tv_nsec });
         let touch = || {
             let times = Timestamps { last_access, last_modification };
             io::Result::Ok(rustix::fs::utimensat(
@@ -204,7 +220,9 @@ impl Directory {
                 AtFlags::SYMLINK_NOFOLLOW,
             )?)
         };
-        if self.folders.is_some() && if_still_there(touch()).doing(format_args!("inspect {id}"))?.is_none() {
+        if self.folders.is_some()
+            && if_still_there(touch()).doing(format_args!("inspect {id}"))?.is_none()
+        {
             return Ok(None);
         }
         self.metadata(id, part)
@@ -226,15 +244,22 @@ impl Directory {
     }
 
     pub fn rename(&self, id: ImageId, from: Part, to: Part) -> Result<()> {
-        let rename =
-            |folder: Arc<File>| Ok(rustix::fs::renameat(&*folder, name_of(id, from), &*folder, name_of(id, to))?);
-        Ok(self.folder(id).and_then(rename).doing(format_args!("rename {:?}", self.path_of(id, from)))?)
+        let rename = |folder: Arc<File>| {
+            Ok(rustix::fs::renameat(&*folder, name_of(id, from), &*folder, name_of(id, to))?)
+        };
+        Ok(self
+            .folder(id)
+            .and_then(rename)
+            .doing(format_args!("rename {:?}", self.path_of(id, from)))?)
     }
 
     pub fn remove(&self, id: ImageId, part: Part) -> Result<()> {
         if self.has(id, part)? {
-            let remove = |folder: Arc<File>| Ok(rustix::fs::unlinkat(&*folder, name_of(id, part), AtFlags::empty())?);
-            if_exists(self.folder(id).and_then(remove)).doing(format_args!("remove {:?}", self.path_of(id, part)))?;
+            let remove = |folder: Arc<File>| {
+                Ok(rustix::fs::unlinkat(&*folder, name_of(id, part), AtFlags::empty())?)
+            };
+            if_exists(self.folder(id).and_then(remove))
+                .doing(format_args!("remove {:?}", self.path_of(id, part)))?;
             failpoint::reached("file.removed");
         }
         Ok(())
@@ -242,8 +267,13 @@ impl Directory {
 
     pub fn read_record(&self, id: ImageId) -> Result<Option<Vec<u8>>> {
         if self.folders.is_some() {
-            let read = if_exists(self.folder(id).and_then(|folder| Generations(&folder).read(LARGEST_RECORD)));
-            return Ok(read.doing(format_args!("read the record of {id}"))?.flatten().map(|(_, text)| text));
+            let read = if_exists(
+                self.folder(id).and_then(|folder| Generations(&folder).read(LARGEST_RECORD)),
+            );
+            return Ok(read
+                .doing(format_args!("read the record of {id}"))?
+                .flatten()
+                .map(|(_, text)| text));
         }
         if self.unsynced.load(Ordering::Acquire) {
             self.sync()?;
@@ -251,7 +281,9 @@ impl Directory {
         let _reading = self.readers_of(id).read();
         let Some(file) = self.file(id, Part::Record, OFlags::RDONLY)? else { return Ok(None) };
         let mut text = Vec::with_capacity(1024);
-        file.take(LARGEST_RECORD).read_to_end(&mut text).doing(format_args!("read the record of {id}"))?;
+        file.take(LARGEST_RECORD)
+            .read_to_end(&mut text)
+            .doing(format_args!("read the record of {id}"))?;
         Ok(Some(text))
     }
 
@@ -262,7 +294,8 @@ impl Directory {
         }
     }
 
-    /// What could stand in for a damaged record: the spare or, in a shared pool, the generation before.
+    /// What could stand in for a damaged record: the spare or, in a shared pool, the generation
+    /// before.
     pub fn read_spare(&self, id: ImageId) -> Result<Option<Vec<u8>>> {
         let read = || match &self.folders {
             Some(_) => Generations(&*self.folder(id)?).read_previous(LARGEST_RECORD),
@@ -275,10 +308,14 @@ impl Directory {
         Ok(if_still_there(read()).doing(format_args!("read the spare record of {id}"))?)
     }
 
-    /// Makes the spare a copy of the record again, if a crash or an earlier version left it otherwise.
+    /// Makes the spare a copy of the record again, if a crash or an earlier version left it
+    /// otherwise.
     pub fn refresh_spare(&self, id: ImageId) -> Result<()> {
         let Some(record) = self.read_record(id)? else { return Ok(()) };
-        if self.read_spare(id)?.is_none_or(|spare| spare.trim_ascii_end() != record.trim_ascii_end()) {
+        if self
+            .read_spare(id)?
+            .is_none_or(|spare| spare.trim_ascii_end() != record.trim_ascii_end())
+        {
             self.make_spare(id)?;
             self.write_spare(id, &record)?;
         }
@@ -293,9 +330,15 @@ impl Directory {
             let mut padded = text.to_vec();
             padded.resize(text.len().max(PADDED_SIZE), b' ');
             spare.write_all_at(&padded, 0)?;
-            if spare.metadata()?.len() > padded.len() as u64 { spare.set_len(padded.len() as u64) } else { Ok(()) }
+            if spare.metadata()?.len() > padded.len() as u64 {
+                spare.set_len(padded.len() as u64)
+            } else {
+                Ok(())
+            }
         };
-        Ok(write().doing(format_args!("write {:?}", self.path_of(id, Part::Spare))).map(|()| spare)?)
+        Ok(write()
+            .doing(format_args!("write {:?}", self.path_of(id, Part::Spare)))
+            .map(|()| spare)?)
     }
 
     pub fn prepare_record(&self, id: ImageId, text: &[u8]) -> Result<()> {
@@ -307,12 +350,19 @@ impl Directory {
     /// In a shared pool, a number that changes whenever the record does.
     pub fn generation(&self, id: ImageId) -> Result<Option<u64>> {
         let newest = |_| self.folder(id).and_then(|folder| Generations(&folder).newest());
-        Ok(self.folders.as_ref().map(newest).transpose().doing(format_args!("read the record of {id}"))?)
+        Ok(self
+            .folders
+            .as_ref()
+            .map(newest)
+            .transpose()
+            .doing(format_args!("read the record of {id}"))?)
     }
 
-    /// Swaps the prepared spare, which holds `text`, with the record. Then it makes the new spare a copy of that.
+    /// Swaps the prepared spare, which holds `text`, with the record. Then it makes the new spare a
+    /// copy of that.
     pub fn commit_record(&self, id: ImageId, text: &[u8]) -> Result<()> {
-        let (from, to) = (name_of(id, Part::Spare), name_of(id, Part::Record));
+        let from = name_of(id, Part::Spare);
+        let to = name_of(id, Part::Record);
         let swapped = {
             let _no_readers = self.readers_of(id).write();
             rustix::fs::renameat_with(&self.handle, from, &self.handle, to, RenameFlags::EXCHANGE)
@@ -335,7 +385,12 @@ impl Directory {
 
     /// Sets aside the block that the next record is written to.
     fn make_spare(&self, id: ImageId) -> Result<()> {
-        match rustix::fs::fallocate(self.create(id, Part::Spare)?, FallocateFlags::empty(), 0, PADDED_SIZE as u64) {
+        match rustix::fs::fallocate(
+            self.create(id, Part::Spare)?,
+            FallocateFlags::empty(),
+            0,
+            PADDED_SIZE as u64,
+        ) {
             Err(Errno::OPNOTSUPP) => Ok(()),
             allocated => Ok(allocated.doing("set room aside for a record")?),
         }
@@ -346,12 +401,19 @@ impl Directory {
     }
 
     pub fn sync(&self) -> Result<()> {
-        let synced = if failpoint::skips("directory.sync") { Ok(()) } else { self.handle.sync_all() };
+        let synced =
+            if failpoint::skips("directory.sync") { Ok(()) } else { self.handle.sync_all() };
         self.unsynced.store(synced.is_err(), Ordering::Release);
         Ok(synced.doing(format_args!("sync {:?}", self.path))?)
     }
 }
 
 pub(super) fn open_in(folder: &File, name: &str, flags: OFlags) -> io::Result<File> {
-    Ok(rustix::fs::openat(folder, name, flags | OFlags::CLOEXEC | OFlags::NOFOLLOW, Mode::RUSR | Mode::WUSR)?.into())
+    Ok(rustix::fs::openat(
+        folder,
+        name,
+        flags | OFlags::CLOEXEC | OFlags::NOFOLLOW,
+        Mode::RUSR | Mode::WUSR,
+    )?
+    .into())
 }

@@ -1,7 +1,8 @@
-//! What the pools on one filesystem have in common: the books, and the slow work that keeps them true.
+//! What the pools on one filesystem have in common: the books, and the slow work that keeps them
+//! true.
 //!
-//! Measuring and freeing take as long as images are fragmented. Both run in the background, and a report waits
-//! for them only briefly before it answers from the books.
+//! Measuring and freeing take as long as images are fragmented. Both run in the background, and a
+//! report waits for them only briefly before it answers from the books.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -20,7 +21,8 @@ const REPORT_WAITS_FOR_DELETION: Duration = Duration::from_millis(500);
 const REPORT_WAITS_FOR_MEASUREMENT: Duration = Duration::from_secs(1);
 /// How long a request that does not fit waits for deleted images to give their blocks back.
 const ADMISSION_WAITS_FOR_DELETION: Duration = Duration::from_secs(10);
-/// A measurement is followed by a rest this many times as long, so that large pools do not measure all day.
+/// A measurement is followed by a rest this many times as long, so that large pools do not measure
+/// all day.
 const REST_FACTOR: u32 = 10;
 
 /// Every filesystem that holds a pool, by device number or btrfs id.
@@ -72,7 +74,9 @@ impl Measurement {
     }
 
     fn is_due(&self, longest_age: Duration) -> bool {
-        let is_old = |(ended, took): (Instant, Duration)| ended.elapsed() >= longest_age.max(took * REST_FACTOR);
+        let is_old = |(ended, took): (Instant, Duration)| {
+            ended.elapsed() >= longest_age.max(took * REST_FACTOR)
+        };
         self.running_since.is_none() && (self.is_outdated || self.last.is_none_or(is_old))
     }
 }
@@ -87,10 +91,14 @@ pub(super) struct Deletions {
 }
 
 impl Disk {
-    /// Looks again at those of the `chosen` images that may have gained blocks since they were booked.
+    /// Looks again at those of the `chosen` images that may have gained blocks since they were
+    /// booked.
     pub fn measure(&self, chosen: impl Fn(&Promise) -> bool) {
         let books = self.books.lock();
-        let unsettled = books.promises.iter().filter(|(_, promise)| promise.may_gain_blocks() && chosen(promise));
+        let unsettled = books
+            .promises
+            .iter()
+            .filter(|(_, promise)| promise.may_gain_blocks() && chosen(promise));
         let unsettled: Vec<_> = unsettled.map(|(id, promise)| (*id, promise.clone())).collect();
         drop(books);
         for (id, promise) in unsettled {
@@ -98,7 +106,8 @@ impl Disk {
         }
     }
 
-    /// If another thread books the image meanwhile, neither figure is known to be the newer, so it looks again.
+    /// If another thread books the image meanwhile, neither figure is known to be the newer, so it
+    /// looks again.
     pub fn measure_one(&self, id: ImageId, mut before: Promise) {
         loop {
             let after = before.clone().measured(id);
@@ -109,7 +118,9 @@ impl Disk {
             let mut books = self.books.lock();
             match books.promises.get(&id) {
                 Some(now) if now.terms != before.terms => return,
-                Some(now) if now.usage != before.usage && now.usage != after.usage => before = now.clone(),
+                Some(now) if now.usage != before.usage && now.usage != after.usage => {
+                    before = now.clone()
+                }
                 Some(now) => {
                     let measured = Promise { usage: after.usage, ..now.clone() };
                     return books.set(id, Some(measured));
@@ -119,7 +130,8 @@ impl Disk {
         }
     }
 
-    /// Starts a measurement unless there is one of at most `longest_age`, and gives it a moment to end.
+    /// Starts a measurement unless there is one of at most `longest_age`, and gives it a moment to
+    /// end.
     pub fn refresh(self: &Arc<Self>, longest_age: Duration, free: i128) {
         self.await_deletions_briefly();
         let mut books = self.books.lock();
@@ -130,7 +142,11 @@ impl Disk {
         }
         if let Some(started) = books.measurement.running_since {
             let is_running = |books: &mut Books| books.measurement.running_since == Some(started);
-            self.background_work_ended.wait_while_until(&mut books, is_running, started + REPORT_WAITS_FOR_MEASUREMENT);
+            self.background_work_ended.wait_while_until(
+                &mut books,
+                is_running,
+                started + REPORT_WAITS_FOR_MEASUREMENT,
+            );
         }
     }
 
@@ -159,7 +175,12 @@ impl Disk {
     }
 
     /// Frees the blocks of unlinked files off the caller's path.
-    pub fn free_in_background(self: &Arc<Self>, files: Vec<File>, directory: Arc<Directory>, were_shared: bool) {
+    pub fn free_in_background(
+        self: &Arc<Self>,
+        files: Vec<File>,
+        directory: Arc<Directory>,
+        were_shared: bool,
+    ) {
         if files.is_empty() {
             return;
         }
@@ -169,8 +190,10 @@ impl Disk {
         drop(books);
         let disk = Arc::clone(self);
         std::thread::spawn(move || {
-            // After a close XFS would free them at some later time. A file with a link left is someone's backup.
-            let unlinked = files.iter().filter(|file| file.metadata().is_ok_and(|file| file.nlink() == 0));
+            // After a close XFS would free them at some later time. A file with a link left is
+            // someone's backup.
+            let unlinked =
+                files.iter().filter(|file| file.metadata().is_ok_and(|file| file.nlink() == 0));
             unlinked.for_each(|file| _ = file.set_len(0));
             drop(files);
             directory.update_free_space();
@@ -199,9 +222,10 @@ impl Disk {
         self.background_work_ended.wait_while_until(&mut self.books.lock(), is_freeing, deadline);
     }
 
-    /// Has an xfs keep the room for thick images' extent maps where thin volumes and other files cannot take it.
-    /// An ext4 needs none: with no block left for its map, it writes zeros and keeps the extent whole.
-    /// A pool that was filled without counting its maps may not afford all of it. `unowed` says what is left.
+    /// Has an xfs keep the room for thick images' extent maps where thin volumes and other files
+    /// cannot take it. An ext4 needs none: with no block left for its map, it writes zeros and
+    /// keeps the extent whole. A pool that was filled without counting its maps may not afford all
+    /// of it. `unowed` says what is left.
     pub fn hold_room_for_maps(&self, directory: &Directory, unowed: impl FnOnce() -> u64) {
         let Some(reserve) = &directory.map_reserve else { return };
         let owed = || u64::try_from(self.books.lock().totals.map_debt).unwrap_or_default();
@@ -214,9 +238,17 @@ impl Disk {
         }
     }
 
-    /// Runs `look` at the filesystem's free space. Also returns the bytes that are held for maps and missing from it.
-    pub fn with_steady_reserve<T>(&self, directory: &Directory, look: impl FnOnce() -> T) -> (T, u64) {
+    /// Runs `look` at the filesystem's free space. Also returns the bytes that are held for maps
+    /// and missing from it.
+    pub fn with_steady_reserve<T>(
+        &self,
+        directory: &Directory,
+        look: impl FnOnce() -> T,
+    ) -> (T, u64) {
         let _steady = self.resizing_reserve.read();
-        (look(), directory.map_reserve.as_ref().map_or(0, |reserve| reserve.held(&directory.handle)))
+        (
+            look(),
+            directory.map_reserve.as_ref().map_or(0, |reserve| reserve.held(&directory.handle)),
+        )
     }
 }

@@ -33,23 +33,30 @@ impl<'a> Remains<'a> {
 }
 
 impl Pool {
-    /// Starts an image, with room promised for its size and for `data` bytes that are about to be written.
+    /// Starts an image, with room promised for its size and for `data` bytes that are about to be
+    /// written.
     pub fn draft(&self, record: Record, data: u64) -> Result<Draft<'_>> {
         self.check_size(record.size)?;
         self.remove(record.id)?;
         self.ledger.admit(&record, data)?;
         let remains = Remains::of(self, record.id);
-        let image = self.lock(record.id, self.directory.create(record.id, Part::Draft)?, Lock::LeaseOnly)?;
+        let image =
+            self.lock(record.id, self.directory.create(record.id, Part::Draft)?, Lock::LeaseOnly)?;
         let draft = Draft { pool: self, record, image, remains };
         failpoint::reached("draft.started");
         Ok(draft)
     }
 
-    /// Starts an image that is the very file of `original`, which has to be deleted once this is finished.
+    /// Starts an image that is the very file of `original`, which has to be deleted once this is
+    /// finished.
     pub fn draft_as_link(&self, record: Record, original: ImageId) -> Result<Draft<'_>> {
         self.remove(record.id)?;
         let remains = Remains::of(self, record.id);
-        let image = self.lock(record.id, self.directory.link_as_draft(original, record.id)?, Lock::LeaseOnly)?;
+        let image = self.lock(
+            record.id,
+            self.directory.link_as_draft(original, record.id)?,
+            Lock::LeaseOnly,
+        )?;
         self.ledger.enter(&Record { transient: self.is_shared(), ..record.clone() });
         if record.promised_outright() > self.ledger.owned_by(record.id) {
             self.ledger.check_solvent()?;
@@ -60,30 +67,46 @@ impl Pool {
 
     /// Takes up a draft that was set aside, and how far it had got, if it was to become `wanted`.
     pub fn resume(&self, wanted: &Record, data: u64) -> Result<Option<(Draft<'_>, u64)>> {
-        let Some(mut record) = super::stored_record(&self.directory, wanted.id)? else { return Ok(None) };
-        let Some(progress) = record.progress.take().filter(|_| record == *wanted) else { return Ok(None) };
+        let Some(mut record) = super::stored_record(&self.directory, wanted.id)? else {
+            return Ok(None);
+        };
+        let Some(progress) = record.progress.take().filter(|_| record == *wanted) else {
+            return Ok(None);
+        };
         Ok(self.reopen(record, data)?.map(|draft| (draft, progress)))
     }
 
-    /// Takes up the draft that `record` is now to describe. One in transit stays until it is deleted.
+    /// Takes up the draft that `record` is now to describe. One in transit stays until it is
+    /// deleted.
     pub fn reopen(&self, record: Record, data: u64) -> Result<Option<Draft<'_>>> {
-        let Some(file) = self.directory.file(record.id, Part::Draft, OFlags::RDWR)? else { return Ok(None) };
+        let Some(file) = self.directory.file(record.id, Part::Draft, OFlags::RDWR)? else {
+            return Ok(None);
+        };
         let mut remains = Remains::of(self, record.id);
         remains.are_kept = record.is_in_transit();
-        let draft = Draft { pool: self, record: Record { progress: None, ..record }, image: file.into(), remains };
+        let draft = Draft {
+            pool: self,
+            record: Record { progress: None, ..record },
+            image: file.into(),
+            remains,
+        };
         draft.promise(data)?;
         Ok(Some(draft))
     }
 
-    /// Deleted volumes whose time is up and, if untouched since `limit`, drafts and snapshots made for a clone.
+    /// Deleted volumes whose time is up and, if untouched since `limit`, drafts and snapshots made
+    /// for a clone.
     pub fn abandoned(&self, limit: SystemTime) -> Vec<ImageId> {
         let is_old = |id: &ImageId| match (self.record(*id), self.is_shared()) {
             (Ok(Some(Record { kept_until: Some(until), .. })), _) => until <= SystemTime::now(),
             // A draft there is either locked by its maker or left over.
-            (record, true) => record.is_ok_and(|record| record.and_then(|record| record.taken_at) < Some(limit)),
+            (record, true) => {
+                record.is_ok_and(|record| record.and_then(|record| record.taken_at) < Some(limit))
+            }
             (_, false) => self.idle_time(*id).is_ok_and(|idle| SystemTime::now() - idle < limit),
         };
-        let temporary = self.ledger.terms_where(|_, terms| terms.is_temporary && terms.transit.is_none());
+        let temporary =
+            self.ledger.terms_where(|_, terms| terms.is_temporary && terms.transit.is_none());
         temporary.into_keys().filter(is_old).collect()
     }
 }
@@ -96,7 +119,11 @@ impl Draft<'_> {
 
     /// Returns the image its length and, if it is thick, its blocks.
     pub fn extend(&self) -> Result<()> {
-        let provisioning = if self.record.is_sealed() { Provisioning::Thin } else { self.record.layout.provisioning };
+        let provisioning = if self.record.is_sealed() {
+            Provisioning::Thin
+        } else {
+            self.record.layout.provisioning
+        };
         self.pool.ledger.while_allocating(|| self.image.extend(self.record.size, provisioning))
     }
 
@@ -106,7 +133,9 @@ impl Draft<'_> {
         match self.pool.directory.filesystem {
             Some(Filesystem::Xfs) => xfs::copy_on_write_by_block(&self.image)?,
             // btrfs shares blocks only between files that are written in the same way.
-            Some(Filesystem::Btrfs) => btrfs::set_written_in_place(&self.image, btrfs::is_written_in_place(source))?,
+            Some(Filesystem::Btrfs) => {
+                btrfs::set_written_in_place(&self.image, btrfs::is_written_in_place(source))?
+            }
             Some(Filesystem::Ext4) | None => {}
         }
         // btrfs reports unwritten space as data in a file that was never itself preallocated.
@@ -129,7 +158,8 @@ impl Draft<'_> {
         Ok(())
     }
 
-    /// Comes after writing through a loop device, which on a full pool may take a failed write for a success.
+    /// Comes after writing through a loop device, which on a full pool may take a failed write for
+    /// a success.
     pub fn check_no_write_was_lost(&self) -> Result<()> {
         if self.pool.reports_failed_writes() { Ok(()) } else { self.pool.check_headroom() }
     }
@@ -139,7 +169,8 @@ impl Draft<'_> {
         self.remains.are_kept = !self.pool.is_shared();
     }
 
-    /// Makes sure that no later attempt builds on the draft, before it is changed in a way that cannot be repeated.
+    /// Makes sure that no later attempt builds on the draft, before it is changed in a way that
+    /// cannot be repeated.
     pub fn forget_progress(&self) -> Result<()> {
         if self.pool.is_shared() || !self.pool.directory.has(self.record.id, Part::Record)? {
             return Ok(());
@@ -149,7 +180,8 @@ impl Draft<'_> {
     }
 
     pub fn finish(mut self) -> Result<Record> {
-        let (directory, id) = (&self.pool.directory, self.record.id);
+        let directory = &self.pool.directory;
+        let id = self.record.id;
         self.remains.is_half_finished = true;
         if let Some(folders) = &directory.folders {
             self.extend()?;
@@ -157,7 +189,8 @@ impl Draft<'_> {
             folders.take_on_ballast();
         } else {
             let text = self.record.encode();
-            let (prepared, extended) = together(|| directory.prepare_record(id, &text), || self.extend());
+            let (prepared, extended) =
+                together(|| directory.prepare_record(id, &text), || self.extend());
             extended.and(prepared)?;
             directory.commit_record(id, &text)?;
         }

@@ -1,8 +1,9 @@
-//! The images of a shared pool. Each has a folder, which a node changes only under that image's cross-node lock.
+//! The images of a shared pool. Each has a folder, which a node changes only under that image's
+//! cross-node lock.
 //!
-//! A node that is cut off loses its locks without knowing. So when it takes a lock, it opens the folder and notes
-//! the record's generation, and uses only those two until it lets go. Whatever it does after losing the lock then
-//! fails, and cannot touch a later image of the same name.
+//! A node that is cut off loses its locks without knowing. So when it takes a lock, it opens the
+//! folder and notes the record's generation, and uses only those two until it lets go. Whatever it
+//! does after losing the lock then fails, and cannot touch a later image of the same name.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -29,7 +30,8 @@ const BALLAST_SIZE: u64 = 1 << 20;
 pub struct Folders {
     top: File,
     images: Arc<File>,
-    /// While every node has it open, NFS delegates it to none, whose silence would then hold up the rest.
+    /// While every node has it open, NFS delegates it to none, whose silence would then hold up the
+    /// rest.
     _locks: Option<File>,
     locked: Mutex<HashMap<ImageId, Found>>,
 }
@@ -71,7 +73,8 @@ impl Folders {
     }
 
     pub fn lock_file(&self) -> Result<File> {
-        Ok(open_in(&self.top, LOCK_FILE, OFlags::RDWR | OFlags::CREATE).doing("open the pool's lock file")?)
+        Ok(open_in(&self.top, LOCK_FILE, OFlags::RDWR | OFlags::CREATE)
+            .doing("open the pool's lock file")?)
     }
 
     pub fn take_on_ballast(&self) {
@@ -80,26 +83,33 @@ impl Folders {
             // Random, so that a server which compresses has to keep it.
             io::copy(&mut File::open("/dev/urandom")?.take(missing), &mut file)
         };
-        _ = open_in(&self.top, BALLAST, OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND).and_then(top_up);
+        _ = open_in(&self.top, BALLAST, OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND)
+            .and_then(top_up);
     }
 
-    /// Fails if another node has changed the record since this one took the lock, which shows that the lock was lost.
+    /// Fails if another node has changed the record since this one took the lock, which shows that
+    /// the lock was lost.
     pub fn check_still_locked(&self, id: ImageId) -> Result<()> {
         let found = self.locked.lock().get(&id).cloned();
         let Some(Found { folder: Some(folder), generation }) = found else { return Ok(()) };
-        let newest = Generations(&folder).newest().doing(format_args!("read the record of {id}"))?;
+        let newest =
+            Generations(&folder).newest().doing(format_args!("read the record of {id}"))?;
         if newest == generation { Ok(()) } else { Err(Error::Contended(id)) }
     }
 
     pub fn lock_across_nodes(&self, id: ImageId) -> Result<CrossNodeLock<'_>> {
-        let (file, byte) = (self.lock_file()?, locks::byte_for(Key::of(&id.to_string())));
-        if !locks::acquire(&file, &byte, true).doing(format_args!("lock {id} against other nodes"))? {
+        let file = self.lock_file()?;
+        let byte = locks::byte_for(Key::of(&id.to_string()));
+        if !locks::acquire(&file, &byte, true)
+            .doing(format_args!("lock {id} against other nodes"))?
+        {
             return Err(Error::Contended(id));
         }
         let lock = CrossNodeLock { folders: self, id, lock: (file, byte) };
         let look = || {
             let folder = self.look_up(id)?;
-            let generation = folder.as_ref().map_or(Ok(0), |folder| Generations(folder).newest())?;
+            let generation =
+                folder.as_ref().map_or(Ok(0), |folder| Generations(folder).newest())?;
             Ok::<_, io::Error>(Found { folder, generation })
         };
         let found = look().doing(format_args!("look for {id}"))?;
@@ -109,7 +119,9 @@ impl Folders {
 
     fn look_up(&self, id: ImageId) -> io::Result<Option<Arc<File>>> {
         let flags = OFlags::DIRECTORY | OFlags::CLOEXEC | OFlags::NOFOLLOW;
-        let open = || if_still_there(rustix::fs::openat(&*self.images, folder_name(id), flags, Mode::empty()));
+        let open = || {
+            if_still_there(rustix::fs::openat(&*self.images, folder_name(id), flags, Mode::empty()))
+        };
         refresh(&self.images)?;
         Ok(open()?.map(|folder| Arc::new(folder.into())))
     }
@@ -139,9 +151,12 @@ impl Folders {
 
     pub fn commit(&self, id: ImageId, text: &[u8]) -> Result<()> {
         let Found { folder, generation } = self.found(id);
-        let commit = || Generations(folder.as_deref().ok_or(Errno::NOENT)?).commit(generation, text);
+        let commit =
+            || Generations(folder.as_deref().ok_or(Errno::NOENT)?).commit(generation, text);
         let committed = commit().or_else(|error| match Errno::from_io_error(&error) {
-            Some(Errno::NOSPC | Errno::DQUOT) if rustix::fs::unlinkat(&self.top, BALLAST, AtFlags::empty()).is_ok() => {
+            Some(Errno::NOSPC | Errno::DQUOT)
+                if rustix::fs::unlinkat(&self.top, BALLAST, AtFlags::empty()).is_ok() =>
+            {
                 commit()
             }
             _ => Err(error),

@@ -1,5 +1,6 @@
-//! A file that several nodes replace: numbered generations in a folder, committed by `link` and never
-//! overwritten. A rename from a node that had stalled could land late, over something newer. A link cannot.
+//! A file that several nodes replace: numbered generations in a folder, committed by `link` and
+//! never overwritten. A rename from a node that had stalled could land late, over something newer.
+//! A link cannot.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -24,14 +25,22 @@ fn number_of(name: &str) -> Option<u64> {
     name.strip_suffix(".json")?.parse().ok()
 }
 
-/// Makes a network filesystem forget the names that it has cached for a folder, absent ones included.
+/// Makes a network filesystem forget the names that it has cached for a folder, absent ones
+/// included.
 pub fn refresh(folder: &File) -> io::Result<()> {
-    rustix::fs::statx(folder, "", AtFlags::EMPTY_PATH | AtFlags::STATX_FORCE_SYNC, StatxFlags::BASIC_STATS)?;
+    rustix::fs::statx(
+        folder,
+        "",
+        AtFlags::EMPTY_PATH | AtFlags::STATX_FORCE_SYNC,
+        StatxFlags::BASIC_STATS,
+    )?;
     Ok(rustix::fs::fadvise(folder, 0, None, Advice::DontNeed)?)
 }
 
 pub fn names_in(folder: &File) -> io::Result<Vec<String>> {
-    rustix::fs::Dir::read_from(folder)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
+    rustix::fs::Dir::read_from(folder)?
+        .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()))
+        .collect()
 }
 
 /// Like [`if_exists`], for a handle on something that another node may have removed.
@@ -54,8 +63,11 @@ impl Generations<'_> {
     /// Zero if there is none.
     pub fn newest(&self) -> io::Result<u64> {
         let mut newest = self.names()?.iter().filter_map(|name| number_of(name)).max().unwrap_or(0);
-        // A listing may just leave out what lies on a server that is down. Asking by name fails instead.
-        while if_still_there(rustix::fs::statat(self.0, name_of(newest + 1), AtFlags::empty()))?.is_some() {
+        // A listing may just leave out what lies on a server that is down. Asking by name fails
+        // instead.
+        while if_still_there(rustix::fs::statat(self.0, name_of(newest + 1), AtFlags::empty()))?
+            .is_some()
+        {
             newest += 1;
         }
         Ok(newest)
@@ -64,7 +76,9 @@ impl Generations<'_> {
     /// The newest generation's number, and up to `most` bytes of it.
     pub fn read(&self, most: u64) -> io::Result<Option<(u64, Vec<u8>)>> {
         let attempt = || {
-            let (newest @ 1.., mut text) = (self.newest()?, Vec::new()) else { return Ok(Some(None)) };
+            let (newest @ 1.., mut text) = (self.newest()?, Vec::new()) else {
+                return Ok(Some(None));
+            };
             let read = open_in(self.0, &name_of(newest), OFlags::RDONLY)
                 .and_then(|file| file.take(most).read_to_end(&mut text));
             // Newer ones may have replaced it since it was listed.
@@ -80,21 +94,31 @@ impl Generations<'_> {
         previous.take(most).read_to_end(&mut text).map(|_| text)
     }
 
-    /// Adds the generation after `base`, durably. Returns false if another node has written since `base`.
+    /// Adds the generation after `base`, durably. Returns false if another node has written since
+    /// `base`.
     pub fn commit(&self, base: u64, text: &[u8]) -> io::Result<bool> {
         let uncommitted = format!("{}{UNCOMMITTED}", Uuid::new_v4().simple());
         let link = || {
-            let mut file = open_in(self.0, &uncommitted, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;
+            let mut file =
+                open_in(self.0, &uncommitted, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;
             file.write_all(text)?;
             file.sync_data()?;
             drop(file);
             failpoint::reached("generation.written");
-            Ok::<_, io::Error>(rustix::fs::linkat(self.0, &uncommitted, self.0, name_of(base + 1), AtFlags::empty())?)
+            Ok::<_, io::Error>(rustix::fs::linkat(
+                self.0,
+                &uncommitted,
+                self.0,
+                name_of(base + 1),
+                AtFlags::empty(),
+            )?)
         };
         if let Err(error) = link() {
             _ = self.remove(&uncommitted);
-            let was_overtaken =
-                matches!(Errno::from_io_error(&error), Some(Errno::EXIST | Errno::NOENT | Errno::STALE));
+            let was_overtaken = matches!(
+                Errno::from_io_error(&error),
+                Some(Errno::EXIST | Errno::NOENT | Errno::STALE)
+            );
             return if was_overtaken { Ok(false) } else { Err(error) };
         }
         failpoint::reached("generation.linked");
@@ -102,7 +126,9 @@ impl Generations<'_> {
 
         // The number may have been free only because later generations had long replaced it.
         let names = self.names()?;
-        let is_spent = |name: &&String| name.ends_with(UNCOMMITTED) || number_of(name).is_some_and(|old| old < base);
+        let is_spent = |name: &&String| {
+            name.ends_with(UNCOMMITTED) || number_of(name).is_some_and(|old| old < base)
+        };
         names.iter().filter(is_spent).for_each(|name| _ = self.remove(name));
         Ok(names.iter().filter_map(|name| number_of(name)).max() == Some(base + 1))
     }
@@ -112,6 +138,8 @@ impl Generations<'_> {
         let mut names = self.names()?;
         names.retain(|name| name.ends_with(UNCOMMITTED) || number_of(name).is_some());
         names.sort_by_key(|name| number_of(name));
-        names.iter().try_for_each(|name| self.remove(name).inspect(|()| failpoint::reached("generation.removed")))
+        names.iter().try_for_each(|name| {
+            self.remove(name).inspect(|()| failpoint::reached("generation.removed"))
+        })
     }
 }

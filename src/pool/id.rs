@@ -12,7 +12,8 @@ pub struct ForeignId;
 
 /// Accepts only the spelling that `Display` gives, so that one image has one id.
 fn hexadecimal(text: &str, digits: usize) -> Result<u128, ForeignId> {
-    let is_canonical = text.len() == digits && text.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'));
+    let is_canonical = text.len() == digits
+        && text.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'));
     u128::from_str_radix(text, 16).ok().filter(|_| is_canonical).ok_or(ForeignId)
 }
 
@@ -126,7 +127,10 @@ impl FromStr for ImageId {
     fn from_str(text: &str) -> Result<Self, ForeignId> {
         let (prefix, rest) = text.split_once('-').ok_or(ForeignId)?;
         let (pool, key) = rest.split_once('-').ok_or(ForeignId)?;
-        let kind = [Kind::Volume, Kind::Snapshot].into_iter().find(|kind| kind.prefix() == prefix).ok_or(ForeignId)?;
+        let kind = [Kind::Volume, Kind::Snapshot]
+            .into_iter()
+            .find(|kind| kind.prefix() == prefix)
+            .ok_or(ForeignId)?;
         Ok(Self { kind, pool: pool.parse()?, key: key.parse()? })
     }
 }

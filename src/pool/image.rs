@@ -15,11 +15,13 @@ use crate::failpoint;
 use crate::os::Context;
 use crate::quantity::MIB;
 
-/// A lock belongs to the open file, so a loop device that is given the file holds it until it is unbound.
+/// A lock belongs to the open file, so a loop device that is given the file holds it until it is
+/// unbound.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Lock {
-    /// For writing by one that is known to be the holder already. It keeps nobody out. In a shared pool it still
-    /// takes a lock, so that the file server fences the file once this node's lease has run out.
+    /// For writing by one that is known to be the holder already. It keeps nobody out. In a shared
+    /// pool it still takes a lock, so that the file server fences the file once this node's lease
+    /// has run out.
     LeaseOnly,
     /// For reading only.
     Shared,
@@ -51,7 +53,10 @@ impl Pool {
             Lock::Joint => OFlags::RDWR | OFlags::DIRECT | OFlags::DSYNC,
             Lock::LeaseOnly | Lock::Exclusive => OFlags::RDWR,
         };
-        self.directory.file(id, Part::Image, access)?.map(|file| self.lock(id, file, lock)).transpose()
+        self.directory
+            .file(id, Part::Image, access)?
+            .map(|file| self.lock(id, file, lock))
+            .transpose()
     }
 
     pub(super) fn lock(&self, id: ImageId, file: File, lock: Lock) -> Result<Image> {
@@ -64,13 +69,15 @@ impl Pool {
             _ if failpoint::skips("image.lock") => {}
             (Lock::LeaseOnly, Some(_)) => acquire(&locks::LEASE)?,
             (_, None) => acquire(&locks::HOLDERS)?,
-            // One byte is enough to keep out whoever asks for all. And when an NFS server restarts, the device
-            // of a node that was fenced reclaims its old lock, which must not cost the new holder its own.
+            // One byte is enough to keep out whoever asks for all. And when an NFS server restarts,
+            // the device of a node that was fenced reclaims its old lock, which must not cost the
+            // new holder its own.
             (_, Some(sharing)) => {
                 acquire(&locks::HOLDERS)?;
                 let own = locks::byte_for(Key::of(&sharing.node));
                 for others in [locks::HOLDERS.start..own.start, own.end..locks::HOLDERS.end] {
-                    locks::release(&file, &others).doing(format_args!("narrow the lock on {id}"))?;
+                    locks::release(&file, &others)
+                        .doing(format_args!("narrow the lock on {id}"))?;
                 }
             }
         }
@@ -81,11 +88,13 @@ impl Pool {
         Ok(Image(file))
     }
 
-    /// Whether a node has no lock on a shared image. Asking is what makes an NFS server drop a lapsed one.
+    /// Whether a node has no lock on a shared image. Asking is what makes an NFS server drop a
+    /// lapsed one.
     pub fn is_unlocked_by(&self, record: &Record, node: &str) -> Result<bool> {
-        let (image, theirs) = (self.image(record, Lock::LeaseOnly)?, locks::byte_for(Key::of(node)));
-        let is_free =
-            locks::acquire(&image, &theirs, true).and_then(|is_free| locks::release(&image, &theirs).map(|()| is_free));
+        let image = self.image(record, Lock::LeaseOnly)?;
+        let theirs = locks::byte_for(Key::of(node));
+        let is_free = locks::acquire(&image, &theirs, true)
+            .and_then(|is_free| locks::release(&image, &theirs).map(|()| is_free));
         Ok(is_free.doing(format_args!("try the lock of {}", record.id))?)
     }
 }
@@ -118,7 +127,8 @@ impl Image {
     /// In steps, because XFS wants as much free space as the range is long, allocated or not, and
     /// because a volume in use cannot be written while a step runs.
     pub(super) fn allocate(&self, size: u64) -> Result<()> {
-        let (mut position, mut step) = (0, 4096 * MIB);
+        let mut position = 0;
+        let mut step = 4096 * MIB;
         while position < size {
             let length = step.min(size - position);
             match rustix::fs::fallocate(&self.0, FallocateFlags::empty(), position, length) {
@@ -132,7 +142,8 @@ impl Image {
         Ok(())
     }
 
-    /// Whether the places where formats put their signatures, the start and the end of a range, are all zeros.
+    /// Whether the places where formats put their signatures, the start and the end of a range, are
+    /// all zeros.
     pub fn looks_blank(&self, Range { start, end }: Range<u64>) -> Result<bool> {
         // The file may be open for direct I/O.
         let mut buffer = Buffer::default();
@@ -148,17 +159,25 @@ impl Image {
         Ok(true)
     }
 
-    /// Turns a range back into zeros. A thick image keeps its blocks meanwhile, where the filesystem can.
+    /// Turns a range back into zeros. A thick image keeps its blocks meanwhile, where the
+    /// filesystem can.
     pub fn erase(&self, range: Range<u64>, provisioning: Provisioning) -> Result<()> {
-        let clear =
-            |how| rustix::fs::fallocate(&self.0, how | FallocateFlags::KEEP_SIZE, range.start, range.end - range.start);
+        let clear = |how| {
+            rustix::fs::fallocate(
+                &self.0,
+                how | FallocateFlags::KEEP_SIZE,
+                range.start,
+                range.end - range.start,
+            )
+        };
         if provisioning == Provisioning::Thick && clear(FallocateFlags::ZERO_RANGE).is_ok() {
             return Ok(());
         }
         let write_zeros = |range: std::io::Result<Range<u64>>| {
             let range = range?;
             (&self.0).seek(SeekFrom::Start(range.start))?;
-            std::io::copy(&mut std::io::repeat(0).take(range.end - range.start), &mut &self.0).map(drop)
+            std::io::copy(&mut std::io::repeat(0).take(range.end - range.start), &mut &self.0)
+                .map(drop)
         };
         let erased = match clear(FallocateFlags::PUNCH_HOLE) {
             Err(Errno::OPNOTSUPP) => data_ranges(self, range.clone()).try_for_each(write_zeros),
@@ -170,6 +189,7 @@ impl Image {
     /// Makes buffered writes durable and drops their pages, which would only slow direct I/O down.
     pub fn flush(&self) -> Result<()> {
         self.sync_data().doing("sync the image")?;
-        Ok(rustix::fs::fadvise(&self.0, 0, None, Advice::DontNeed).doing("drop the image's cache")?)
+        Ok(rustix::fs::fadvise(&self.0, 0, None, Advice::DontNeed)
+            .doing("drop the image's cache")?)
     }
 }

@@ -23,11 +23,17 @@ pub(super) struct Ledger {
 }
 
 impl Ledger {
-    pub fn new(disks: &Disks, pool: PoolId, directory: Arc<Directory>, settings: &Settings) -> Result<Self> {
+    pub fn new(
+        disks: &Disks,
+        pool: PoolId,
+        directory: Arc<Directory>,
+        settings: &Settings,
+    ) -> Result<Self> {
         let device = directory.handle.metadata().doing("inspect the pool")?.dev();
         // Each btrfs subvolume has a device number of its own.
         let device = btrfs::id_of(&directory.handle).unwrap_or(device.into());
-        let accounts = settings.sharing.as_ref().map(|_| Accounts::open(&settings.path)).transpose()?;
+        let accounts =
+            settings.sharing.as_ref().map(|_| Accounts::open(&settings.path)).transpose()?;
         Ok(Self { disk: disks.get(device), accounts, pool, directory, settings: settings.clone() })
     }
 
@@ -41,9 +47,12 @@ impl Ledger {
 
     pub fn ids(&self, kind: Kind, after: Option<ImageId>, most: usize) -> Vec<ImageId> {
         let books = self.disk.books.lock();
-        let following =
-            books.promises.range((Bound::Excluded(after.unwrap_or(ImageId::lowest(kind))), Bound::Unbounded));
-        let own = following.take_while(|(id, _)| id.kind == kind).filter(|(_, promise)| self.is_own(promise));
+        let following = books
+            .promises
+            .range((Bound::Excluded(after.unwrap_or(ImageId::lowest(kind))), Bound::Unbounded));
+        let own = following
+            .take_while(|(id, _)| id.kind == kind)
+            .filter(|(_, promise)| self.is_own(promise));
         own.map(|(id, _)| *id).take(most).collect()
     }
 
@@ -52,17 +61,25 @@ impl Ledger {
         self.terms_where(|_, _| true)
     }
 
-    pub fn terms_where(&self, is_wanted: impl Fn(ImageId, &Terms) -> bool) -> BTreeMap<ImageId, Terms> {
+    pub fn terms_where(
+        &self,
+        is_wanted: impl Fn(ImageId, &Terms) -> bool,
+    ) -> BTreeMap<ImageId, Terms> {
         let books = self.disk.books.lock();
-        let wanted =
-            books.promises.iter().filter(|(id, promise)| self.is_own(promise) && is_wanted(**id, &promise.terms));
+        let wanted = books
+            .promises
+            .iter()
+            .filter(|(id, promise)| self.is_own(promise) && is_wanted(**id, &promise.terms));
         wanted.map(|(id, promise)| (*id, promise.terms)).collect()
     }
 
     pub fn moved_images(&self) -> Vec<(ImageId, Terms)> {
         let books = self.disk.books.lock();
         let promises = books.moved_images.iter().map(|id| (id, &books.promises[id]));
-        promises.filter(|(_, promise)| self.is_own(promise)).map(|(id, promise)| (*id, promise.terms)).collect()
+        promises
+            .filter(|(_, promise)| self.is_own(promise))
+            .map(|(id, promise)| (*id, promise.terms))
+            .collect()
     }
 
     pub fn booked(&self, id: ImageId) -> Option<Promise> {
@@ -78,7 +95,12 @@ impl Ledger {
     }
 
     pub fn mark_temporary(&self, id: ImageId) {
-        self.disk.books.lock().promises.entry(id).and_modify(|promise| promise.terms.is_temporary = true);
+        self.disk
+            .books
+            .lock()
+            .promises
+            .entry(id)
+            .and_modify(|promise| promise.terms.is_temporary = true);
     }
 
     pub fn shares_disk_with(&self, other: &Self) -> bool {
@@ -107,7 +129,8 @@ impl Ledger {
         if record.is_sealed() {
             terms.sealed_size = record.size;
         } else {
-            (terms.provisioning, terms.size) = (record.layout.provisioning, record.size);
+            terms.provisioning = record.layout.provisioning;
+            terms.size = record.size;
         }
         Promise { terms, ..self.nothing() }
     }
@@ -119,8 +142,8 @@ impl Ledger {
         self.settle(record.id, Some(measured));
     }
 
-    /// The same, but leaves an image that takes long to measure to the next measurement. Until then it counts
-    /// as having no blocks of its own.
+    /// The same, but leaves an image that takes long to measure to the next measurement. Until then
+    /// it counts as having no blocks of its own.
     pub fn enter_unmeasured(&self, record: &Record) {
         let promise = self.promise(record);
         if promise.is_quick_to_measure() {
@@ -143,9 +166,13 @@ impl Ledger {
         }
     }
 
-    /// Books a fact. If other nodes cannot be told, they go on counting what was promised before, which is no less.
+    /// Books a fact. If other nodes cannot be told, they go on counting what was promised before,
+    /// which is no less.
     fn settle(&self, id: ImageId, promise: Option<Promise>) {
-        let is_news = || self.booked(id).map(|booked| booked.terms) != promise.as_ref().map(|promise| promise.terms);
+        let is_news = || {
+            self.booked(id).map(|booked| booked.terms)
+                != promise.as_ref().map(|promise| promise.terms)
+        };
         if self.accounts.is_some()
             && is_news()
             && let Err(error) = self.book(id, || Ok(promise.clone()))
@@ -156,15 +183,19 @@ impl Ledger {
         self.hold_room_for_maps();
     }
 
-    /// Whether writing to the image may take new blocks. The books may say so wrongly until it is next measured.
+    /// Whether writing to the image may take new blocks. The books may say so wrongly until it is
+    /// next measured.
     pub fn needs_space(&self, id: ImageId) -> bool {
-        self.always_needs_space(id) || self.booked(id).is_some_and(|promise| promise.usage.data < promise.terms.size)
+        self.always_needs_space(id)
+            || self.booked(id).is_some_and(|promise| promise.usage.data < promise.terms.size)
     }
 
-    /// Whether that is so whatever blocks the image has. An image whose record cannot be read may be thin.
+    /// Whether that is so whatever blocks the image has. An image whose record cannot be read may
+    /// be thin.
     pub fn always_needs_space(&self, id: ImageId) -> bool {
         let needs = |Promise { terms, .. }: Promise| {
-            let is_unreserved = terms.provisioning == Provisioning::Thin || !self.directory.reserves();
+            let is_unreserved =
+                terms.provisioning == Provisioning::Thin || !self.directory.reserves();
             terms.length() == 0 || terms.size > 0 && is_unreserved
         };
         self.booked(id).is_some_and(needs)
@@ -197,7 +228,8 @@ impl Ledger {
 
 impl Drop for Ledger {
     fn drop(&mut self) {
-        let (own, mut books) = (self.terms(), self.disk.books.lock());
+        let own = self.terms();
+        let mut books = self.disk.books.lock();
         own.into_keys().for_each(|id| books.set(id, None));
     }
 }

@@ -1,5 +1,5 @@
-//! Locks that belong to an open file (OFD locks). A loop device that is given the file holds them until
-//! it is unbound, and on NFSv4 a file whose lock has lapsed can never be written again.
+//! Locks that belong to an open file (OFD locks). A loop device that is given the file holds them
+//! until it is unbound, and on NFSv4 a file whose lock has lapsed can never be written again.
 
 use std::fs::File;
 use std::io;
@@ -24,16 +24,23 @@ pub fn byte_for(key: Key) -> Range<i64> {
 
 fn set(file: &File, kind: libc::c_int, bytes: &Range<i64>) -> nix::Result<()> {
     let l_type = kind.try_into().expect("lock types are small");
-    let lock = libc::flock { l_type, l_whence: 0, l_start: bytes.start, l_len: bytes.end - bytes.start, l_pid: 0 };
+    let lock = libc::flock {
+        l_type,
+        l_whence: 0,
+        l_start: bytes.start,
+        l_len: bytes.end - bytes.start,
+        l_pid: 0,
+    };
     fcntl(file, FcntlArg::F_OFD_SETLK(&lock)).map(drop)
 }
 
 /// Returns false if another's lock stays in the way.
 pub fn acquire(file: &File, bytes: &Range<i64>, is_exclusive: bool) -> io::Result<bool> {
-    let attempt = || match set(file, if is_exclusive { libc::F_WRLCK } else { libc::F_RDLCK }, bytes) {
-        Err(nix::Error::EAGAIN | nix::Error::EACCES) => Ok(None),
-        locked => locked.map(Some),
-    };
+    let attempt =
+        || match set(file, if is_exclusive { libc::F_WRLCK } else { libc::F_RDLCK }, bytes) {
+            Err(nix::Error::EAGAIN | nix::Error::EACCES) => Ok(None),
+            locked => locked.map(Some),
+        };
     Ok(patiently(attempt)?.is_some())
 }
 

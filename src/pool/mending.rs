@@ -17,7 +17,8 @@ impl Pool {
         Ok(self.directory.file(id, Part::Image, OFlags::RDONLY)?.map(File::into))
     }
 
-    /// Commits a record in the place of one that is damaged or that an operator overrules, and books its image anew.
+    /// Commits a record in the place of one that is damaged or that an operator overrules, and
+    /// books its image anew.
     pub fn reinstate(&self, record: &Record) -> Result<()> {
         self.commit(record)?;
         self.unrecovered.lock().remove(&record.id);

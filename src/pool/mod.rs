@@ -65,7 +65,9 @@ pub use image::{Image, Lock};
 use ledger::Ledger;
 pub use move_state::{Arrival, MoveState, MovedImages};
 pub use reader::Reader;
-pub use record::{Claim, Content, Group, Header, Holder, Layout, Overrun, PendingDetach, Provisioning, Record};
+pub use record::{
+    Claim, Content, Group, Header, Holder, Layout, Overrun, PendingDetach, Provisioning, Record,
+};
 pub use space::{Headroom, Overcommit, Reserve, Room, Space};
 
 use crate::block::{mount_table, nfs};
@@ -120,28 +122,43 @@ pub struct Pool {
 impl Pool {
     /// Takes the pool over, making it if it is new, and finishes what a crash interrupted.
     /// With `expected`, no other pool will do. Also gives the records of attached volumes.
-    pub fn open(settings: &Settings, expected: Option<PoolId>, disks: &Disks) -> Result<(Self, Vec<Record>)> {
-        let Some(sharing) = &settings.sharing else { return Self::open_mounted(settings, expected, disks) };
+    pub fn open(
+        settings: &Settings,
+        expected: Option<PoolId>,
+        disks: &Disks,
+    ) -> Result<(Self, Vec<Record>)> {
+        let Some(sharing) = &settings.sharing else {
+            return Self::open_mounted(settings, expected, disks);
+        };
         sharing.export.iter().try_for_each(|export| export.ensure_mounted(&settings.path))?;
         Self::open_mounted(settings, expected, disks).map_err(|error| match error {
-            Error::Os(error) if matches!(error.errno(), Some(Errno::ACCESS | Errno::PERM)) => Error::Unshareable {
-                path: settings.path.clone(),
-                cause: format!("{error}; if the export squashes root, give it no_root_squash"),
-            },
+            Error::Os(error) if matches!(error.errno(), Some(Errno::ACCESS | Errno::PERM)) => {
+                Error::Unshareable {
+                    path: settings.path.clone(),
+                    cause: format!("{error}; if the export squashes root, give it no_root_squash"),
+                }
+            }
             error => error,
         })
     }
 
-    fn open_mounted(settings: &Settings, expected: Option<PoolId>, disks: &Disks) -> Result<(Self, Vec<Record>)> {
-        let (identity, path, mut mount) = (Identity::acquire(settings, expected)?, &settings.path, None);
+    fn open_mounted(
+        settings: &Settings,
+        expected: Option<PoolId>,
+        disks: &Disks,
+    ) -> Result<(Self, Vec<Record>)> {
+        let identity = Identity::acquire(settings, expected)?;
+        let path = &settings.path;
+        let mut mount = None;
         let directory = Arc::new(Directory::open(path, settings.sharing.is_some())?);
         if let Some(folders) = &directory.folders {
-            let found = identity::mount_holding(path)?.ok_or_else(|| Error::NotAMountPoint(path.clone()))?;
+            let found = identity::mount_holding(path)?
+                .ok_or_else(|| Error::NotAMountPoint(path.clone()))?;
             network::check(path, mount.insert(found), &folders.lock_file()?)?;
         }
         let abilities = Mutex::new(Abilities::probe(&directory));
-        let (ledger, sharing) =
-            (Ledger::new(disks, identity.id, Arc::clone(&directory), settings)?, settings.sharing.clone());
+        let ledger = Ledger::new(disks, identity.id, Arc::clone(&directory), settings)?;
+        let sharing = settings.sharing.clone();
         let pool = Self {
             sharing,
             mount,
@@ -258,7 +275,8 @@ impl Pool {
             .doing("write to the pool")?)
     }
 
-    /// Returns `None` only if neither a record nor an image is there, and the image cannot be in another pool.
+    /// Returns `None` only if neither a record nor an image is there, and the image cannot be in
+    /// another pool.
     pub fn record(&self, id: ImageId) -> Result<Option<Record>> {
         match self.copy_record(id)? {
             Some(record) if record.is_present() => Ok(Some(record)),
@@ -279,7 +297,8 @@ impl Pool {
         let mut grown = Record { size, ..record.clone() };
         grown.set_requested(requested);
         self.ledger.admit(&grown, 0)?;
-        let extended = self.ledger.while_allocating(|| image.extend(size, record.layout.provisioning));
+        let extended =
+            self.ledger.while_allocating(|| image.extend(size, record.layout.provisioning));
         if let Err(error) = extended.and_then(|()| self.commit(&grown)) {
             // No device has been told of the new size, so nothing is stored past the old one.
             if self.record(record.id)?.is_some_and(|stored| stored.size == record.size) {
@@ -303,7 +322,8 @@ impl Pool {
         if !record.deleted {
             let tombstone = Record { deleted: true, ..record };
             match (self.commit(&tombstone), &lock) {
-                // A shared record needs a new block, which on a full disk the image itself has to give.
+                // A shared record needs a new block, which on a full disk the image itself has to
+                // give.
                 (Err(Error::Os(error)), Some(image))
                     if self.is_shared()
                         && error.is_lack_of_space()
@@ -315,13 +335,16 @@ impl Pool {
             }
         }
         drop(lock);
-        self.remove(id).inspect(|()| self.directory.folders.iter().for_each(folders::Folders::take_on_ballast))
+        self.remove(id)
+            .inspect(|()| self.directory.folders.iter().for_each(folders::Folders::take_on_ballast))
     }
 
     /// Removes whatever files `id` has. The record goes last, so that an image never lacks one.
     fn remove(&self, id: ImageId) -> Result<()> {
         if let Some(folders) = &self.directory.folders {
-            [Part::Image, Part::Draft].into_iter().try_for_each(|part| self.directory.remove(id, part))?;
+            [Part::Image, Part::Draft]
+                .into_iter()
+                .try_for_each(|part| self.directory.remove(id, part))?;
             folders.remove_folder(id)?;
         } else {
             let mut files = Vec::new();
@@ -329,7 +352,11 @@ impl Pool {
                 files.extend(self.directory.file(id, part, OFlags::WRONLY).unwrap_or_default());
                 self.directory.remove(id, part)?;
             }
-            self.ledger.disk.free_in_background(files, Arc::clone(&self.directory), self.may_share_blocks(id));
+            self.ledger.disk.free_in_background(
+                files,
+                Arc::clone(&self.directory),
+                self.may_share_blocks(id),
+            );
         }
         self.ledger.forget(id);
         Ok(())
@@ -352,7 +379,11 @@ impl Pool {
         let Some(record) = self.record(id)? else { return Ok(None) };
         let image = self.image(&record, Lock::Shared);
         // It may have been deleted just before the lock was had.
-        if self.record(id)?.is_some_and(|now| now == record) { Ok(Some((record, image?))) } else { Ok(None) }
+        if self.record(id)?.is_some_and(|now| now == record) {
+            Ok(Some((record, image?)))
+        } else {
+            Ok(None)
+        }
     }
 
     /// The identity on disk of an image that is all there.
@@ -361,10 +392,17 @@ impl Pool {
         // Another node may have made or grown it just now.
         let metadata = match self.image_metadata(record.id)? {
             Some(cached) if cached.len() >= record.size => cached,
-            _ => self.directory.fresh_metadata(record.id, Part::Image)?.ok_or_else(|| Error::ImageMissing(path()))?,
+            _ => self
+                .directory
+                .fresh_metadata(record.id, Part::Image)?
+                .ok_or_else(|| Error::ImageMissing(path()))?,
         };
         if metadata.len() < record.size {
-            return Err(Error::ImageShort { path: path(), length: metadata.len(), recorded: record.size });
+            return Err(Error::ImageShort {
+                path: path(),
+                length: metadata.len(),
+                recorded: record.size,
+            });
         }
         Ok(metadata)
     }
@@ -374,7 +412,8 @@ impl Pool {
         self.directory.metadata(id, Part::Image)
     }
 
-    /// Allocates whatever a thick image has lost, for instance in being copied. A full pool is no error.
+    /// Allocates whatever a thick image has lost, for instance in being copied. A full pool is no
+    /// error.
     pub fn replenish(&self, record: &Record, image: &Image) {
         let is_allocatable = record.promised_outright() > 0 && self.abilities().reserves;
         if is_allocatable && !matches!(image.has_holes(record.size), Ok(false)) {
@@ -400,9 +439,11 @@ fn stored_record(directory: &Directory, id: ImageId) -> Result<Option<Record>> {
     let damaged = |cause| Error::DamagedRecord { path: directory.path_of(id, Part::Record), cause };
     let read = || {
         let text = directory.read_record(id)?;
-        text.map(|text| Record::decode(id, &text).map_err(|fault| fault.into_error(id, damaged))).transpose()
+        text.map(|text| Record::decode(id, &text).map_err(|fault| fault.into_error(id, damaged)))
+            .transpose()
     };
-    // A finished image is never taken for a leftover on the word of a record that is missing or a draft's.
+    // A finished image is never taken for a leftover on the word of a record that is missing or a
+    // draft's.
     let contradicts_image = |record: &Option<Record>| {
         let denies_image = record.as_ref().is_none_or(|record| record.progress.is_some());
         Result::<bool>::Ok(denies_image && directory.has(id, Part::Image)?)
@@ -412,14 +453,20 @@ fn stored_record(directory: &Directory, id: ImageId) -> Result<Option<Record>> {
         // The image may have been made between the two looks, and may be deleted before a third.
         record = read()?;
         if contradicts_image(&record)? {
-            let cause = if record.is_none() { "it is missing" } else { "it is a draft's, and the image is finished" };
+            let cause = if record.is_none() {
+                "it is missing"
+            } else {
+                "it is a draft's, and the image is finished"
+            };
             return Err(damaged(cause.into()));
         }
     }
     // Nor is a draft whose source may have handed over to it.
     if record.is_none() && directory.folders.is_none() && directory.has(id, Part::Draft)? {
         let spare = directory.read_spare(id)?.and_then(|text| Record::decode(id, &text).ok());
-        if spare.is_some_and(|spare| spare.may_be_handed_to()) && directory.read_record(id)?.is_none() {
+        if spare.is_some_and(|spare| spare.may_be_handed_to())
+            && directory.read_record(id)?.is_none()
+        {
             return Err(damaged("it is missing".into()));
         }
     }

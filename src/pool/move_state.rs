@@ -1,8 +1,10 @@
-//! An image on its way from one pool to another. It keeps its id, and at most one copy is ever present.
+//! An image on its way from one pool to another. It keeps its id, and at most one copy is ever
+//! present.
 //!
-//! The source issues a ticket, and tears it up if the image may be written again. The target fills a draft
-//! for that ticket. The source's record that it has handed the ticket over is the one step that decides:
-//! only after it does the draft become the image, and only after that does the source's copy go.
+//! The source issues a ticket, and tears it up if the image may be written again. The target fills
+//! a draft for that ticket. The source's record that it has handed the ticket over is the one step
+//! that decides: only after it does the draft become the image, and only after that does the
+//! source's copy go.
 
 use std::time::Duration;
 
@@ -36,7 +38,8 @@ pub enum MoveState {
 pub struct Arrival {
     pub from: PoolId,
     pub ticket: Option<u64>,
-    /// The stamp of the copy that is sent ahead. With a ticket, only what differs from that copy follows.
+    /// The stamp of the copy that is sent ahead. With a ticket, only what differs from that copy
+    /// follows.
     pub base: Option<u64>,
 }
 
@@ -62,7 +65,8 @@ impl Record {
         self.progress == Some(self.size)
     }
 
-    /// Whether its source may have handed over to this copy, so that only the source can say if it may go.
+    /// Whether its source may have handed over to this copy, so that only the source can say if it
+    /// may go.
     pub fn may_be_handed_to(&self) -> bool {
         self.arrival().is_some_and(|arrival| arrival.ticket.is_some()) && self.is_filled()
     }
@@ -98,7 +102,8 @@ impl Pool {
     pub fn moved_images(&self) -> MovedImages {
         let mut found = MovedImages::default();
         for (id, terms) in self.ledger.moved_images() {
-            if terms.transit.is_some() { &mut found.in_transit } else { &mut found.moved_in }.push(id);
+            if terms.transit.is_some() { &mut found.in_transit } else { &mut found.moved_in }
+                .push(id);
             found.ahead.extend((terms.transit == Some(Transit::Ahead)).then_some(id));
         }
         found.departed = self.departed.lock().iter().copied().filter(|id| !self.has(*id)).collect();
@@ -114,7 +119,11 @@ impl Pool {
 
     /// The id of the snapshot that is sent ahead of a volume in this pool.
     pub fn base_of(&self, id: ImageId) -> ImageId {
-        ImageId { kind: Kind::Snapshot, pool: self.id(), key: Key::of(&format!("\u{1}ahead of {id}")) }
+        ImageId {
+            kind: Kind::Snapshot,
+            pool: self.id(),
+            key: Key::of(&format!("\u{1}ahead of {id}")),
+        }
     }
 
     /// The record of whatever copy this pool has, present or in transit.
@@ -143,7 +152,8 @@ impl Pool {
             self.directory.sync()?;
             failpoint::reached("departure.marked");
         }
-        let record = Record { move_state: Some(MoveState::HandedOver { ticket, to }), ..record.clone() };
+        let record =
+            Record { move_state: Some(MoveState::HandedOver { ticket, to }), ..record.clone() };
         // It may have landed all the same, and the books must then say so.
         self.commit(&record).inspect_err(|_| self.recover_before_next_use(record.id))?;
         self.ledger.enter(&record);

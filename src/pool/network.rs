@@ -22,24 +22,35 @@ impl Entry {
     }
 
     fn option_among<'a>(&self, options: &[&'a str]) -> Option<&'a str> {
-        options.iter().copied().find(|wanted| self.options.split(',').any(|option| option == *wanted))
+        options
+            .iter()
+            .copied()
+            .find(|wanted| self.options.split(',').any(|option| option == *wanted))
     }
 }
 
-/// Fails if two nodes could both believe that they have a lock on `file`, or if a write could be dropped.
+/// Fails if two nodes could both believe that they have a lock on `file`, or if a write could be
+/// dropped.
 pub fn check(path: &Path, mount: &Entry, file: &File) -> Result<()> {
     let unfit = |cause| Err(Error::Unshareable { path: path.into(), cause });
     if let Some(option) = mount.option_among(&["soft", "softerr"]) {
-        return unfit(format!("it is mounted {option}, which drops writes when the server is slow; mount it hard"));
+        return unfit(format!(
+            "it is mounted {option}, which drops writes when the server is slow; mount it hard"
+        ));
     }
-    if let Some(option) = mount.option_among(&["nolock", "local_lock=all", "local_lock=posix", "nobrl"]) {
-        return unfit(format!("with {option}, its locks do not reach other nodes; mount it without"));
+    if let Some(option) =
+        mount.option_among(&["nolock", "local_lock=all", "local_lock=posix", "nobrl"])
+    {
+        return unfit(format!(
+            "with {option}, its locks do not reach other nodes; mount it without"
+        ));
     }
     if let Err(error) = locks::acquire(file, &locks::LEASE, false) {
         return unfit(format!("it cannot lock files: {error}"));
     }
     // The kernel lists a lock on FUSE only if it had to keep the lock itself.
-    let listed = fs::read_to_string(format!("/proc/self/fdinfo/{}", file.as_raw_fd())).doing("inspect a lock")?;
+    let listed = fs::read_to_string(format!("/proc/self/fdinfo/{}", file.as_raw_fd()))
+        .doing("inspect a lock")?;
     if mount.filesystem == "9p" || mount.is_fuse() && listed.contains("lock:") {
         return unfit(format!("the locks of this {} do not reach other nodes", mount.filesystem));
     }

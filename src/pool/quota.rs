@@ -44,7 +44,11 @@ impl Quota {
             if let Some(limit @ 1..) = attribute(&folder, LIMIT)? {
                 let used = attribute(&folder, USAGE)?.unwrap_or(0);
                 let used_by_images = attribute(images, USAGE)?.unwrap_or(0);
-                quotas.push(Self { limit, used_by_images, used_by_others: (used - used_by_images).max(0) });
+                quotas.push(Self {
+                    limit,
+                    used_by_images,
+                    used_by_others: (used - used_by_images).max(0),
+                });
             }
             let parent = open_in(&folder, "..", OFlags::DIRECTORY)?;
             let above = parent.metadata()?;
@@ -59,7 +63,9 @@ impl Quota {
 fn attribute(folder: &File, name: &str) -> io::Result<Option<i128>> {
     let mut text = [0u8; 32];
     match rustix::fs::fgetxattr(folder, name, &mut text) {
-        Ok(length) => Ok(String::from_utf8_lossy(&text[..length]).trim_end_matches('\0').parse().ok()),
+        Ok(length) => {
+            Ok(String::from_utf8_lossy(&text[..length]).trim_end_matches('\0').parse().ok())
+        }
         Err(Errno::NODATA | Errno::OPNOTSUPP) => Ok(None),
         Err(errno) => Err(errno.into()),
     }

@@ -5,7 +5,10 @@ use std::path::Path;
 
 use rustix::fs::OFlags;
 
-use super::{Directory, Error, Image, ImageId, Kind, Part, PoolId, Record, Result, identity, locks, stored_record};
+use super::{
+    Directory, Error, Image, ImageId, Kind, Part, PoolId, Record, Result, identity, locks,
+    stored_record,
+};
 use crate::os::Context;
 
 pub struct Reader {
@@ -15,19 +18,28 @@ pub struct Reader {
 
 impl Reader {
     pub fn open(path: &Path) -> Result<Self> {
-        let (file, _) = identity::read_pool_file(path)?.ok_or_else(|| Error::NoPool(path.into()))?;
+        let (file, _) =
+            identity::read_pool_file(path)?.ok_or_else(|| Error::NoPool(path.into()))?;
         Ok(Self { id: file.id, directory: Directory::open_to_read(path, file.shared)? })
     }
 
     /// Each record, or why it cannot be read.
     pub fn records(&self, kind: Kind) -> Result<Vec<(ImageId, Result<Record>)>> {
         let read = |id| Some((id, self.record(id).transpose()?));
-        Ok(self.directory.ids()?.into_iter().filter(|id| id.kind == kind).filter_map(read).collect())
+        Ok(self
+            .directory
+            .ids()?
+            .into_iter()
+            .filter(|id| id.kind == kind)
+            .filter_map(read)
+            .collect())
     }
 
     /// A copy that was handed over is whole, and its move may never have been finished.
     fn record(&self, id: ImageId) -> Result<Option<Record>> {
-        let is_whole = |record: &Record| !record.deleted && record.progress.is_none() && record.arrival().is_none();
+        let is_whole = |record: &Record| {
+            !record.deleted && record.progress.is_none() && record.arrival().is_none()
+        };
         Ok(stored_record(&self.directory, id)?.filter(is_whole))
     }
 
@@ -50,14 +62,17 @@ impl Reader {
     /// Opens an image that nothing is writing, and keeps it so.
     pub fn image(&self, id: ImageId) -> Result<(Record, Image)> {
         let file = self.file(id)?;
-        let is_locked = locks::acquire(&file, &locks::HOLDERS, false).doing(format_args!("lock {id}"))?;
+        let is_locked =
+            locks::acquire(&file, &locks::HOLDERS, false).doing(format_args!("lock {id}"))?;
         let record = self.record(id)?.filter(|record| is_locked && !record.has_joint_writers());
         let record = record.ok_or(Error::Locked(id))?;
         match file.metadata().doing("inspect the image")?.len() {
             length if length >= record.size => Ok((record, file.into())),
-            length => {
-                Err(Error::ImageShort { path: self.directory.path_of(id, Part::Image), length, recorded: record.size })
-            }
+            length => Err(Error::ImageShort {
+                path: self.directory.path_of(id, Part::Image),
+                length,
+                recorded: record.size,
+            }),
         }
     }
 }

@@ -25,12 +25,14 @@ pub struct Record {
     pub requested: Option<u64>,
     pub layout: Layout,
     pub content: Content,
-    /// Set if the image is encrypted. Then `size` includes the header, and `content` is what lies behind it.
+    /// Set if the image is encrypted. Then `size` includes the header, and `content` is what lies
+    /// behind it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub header: Option<Header>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub passphrase_changed_at: Option<SystemTime>,
-    /// An encrypted volume has been mounted from a read-only device since it was last writable, so others can be too.
+    /// An encrypted volume has been mounted from a read-only device since it was last writable, so
+    /// others can be too.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_prepared: bool,
     #[serde(default, skip_serializing_if = "Limits::is_none")]
@@ -61,7 +63,8 @@ pub struct Record {
     /// The image may share blocks with another, and then needs new ones to be rewritten.
     #[serde(rename = "shares", default, skip_serializing_if = "std::ops::Not::not")]
     pub has_shared_blocks: bool,
-    /// In a pool that cannot tell which blocks are shared, only images of one family share any. Since format 2.
+    /// In a pool that cannot tell which blocks are shared, only images of one family share any.
+    /// Since format 2.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub family: Option<u64>,
     /// A copy that was made only to be read, and so was promised no room to be written.
@@ -78,13 +81,16 @@ pub struct Record {
     /// The image is still a draft, and durable up to this offset.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub progress: Option<u64>,
-    /// Set for as long as `resize2fs` may be at work, so that an interruption is followed by a check.
+    /// Set for as long as `resize2fs` may be at work, so that an interruption is followed by a
+    /// check.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub resizing: bool,
-    /// The copy from before a repair, until its tool has ended by itself. Meanwhile nothing may use the image.
+    /// The copy from before a repair, until its tool has ended by itself. Meanwhile nothing may use
+    /// the image.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub repairing: Option<ImageId>,
-    /// Kubelet takes the volume for staged, but the driver has unmounted it, so the next publish stages it.
+    /// Kubelet takes the volume for staged, but the driver has unmounted it, so the next publish
+    /// stages it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub restaging: bool,
     /// This snapshot is a volume that was deleted, and can be brought back until then.
@@ -128,7 +134,8 @@ pub enum Content {
     Raw,
 }
 
-/// How far an image's LUKS header has got. Only the first two allow writing one, and nothing leads back to them.
+/// How far an image's LUKS header has got. Only the first two allow writing one, and nothing leads
+/// back to them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Header {
@@ -231,7 +238,16 @@ impl Record {
 
     /// The record for a copy of this image. What is true of the bytes goes with them.
     pub fn copy(&self, id: ImageId, name: String) -> Self {
-        let Self { content, header, passphrase_changed_at, needs_new_id, resizing, repairing, taken_at, .. } = *self;
+        let Self {
+            content,
+            header,
+            passphrase_changed_at,
+            needs_new_id,
+            resizing,
+            repairing,
+            taken_at,
+            ..
+        } = *self;
         Self {
             content,
             header,
@@ -258,10 +274,12 @@ impl Record {
 
     /// The least that a claim for a copy of it has to ask for: what its own claim did.
     pub fn restore_size(&self) -> u64 {
-        // Records of format 1 do not say, but a size that is just above a round decimal one was rounded up from it.
+        // Records of format 1 do not say, but a size that is just above a round decimal one was
+        // rounded up from it.
         let capacity = self.capacity();
         let decimal = capacity - capacity % 100_000_000;
-        let was_rounded = decimal.next_multiple_of(MIB) == capacity && !capacity.is_multiple_of(256 * MIB);
+        let was_rounded =
+            decimal.next_multiple_of(MIB) == capacity && !capacity.is_multiple_of(256 * MIB);
         self.requested.unwrap_or(if was_rounded { decimal } else { capacity })
     }
 
@@ -310,7 +328,11 @@ impl Record {
 
     /// The space that is set aside for the image, whatever it holds.
     pub fn promised_outright(&self) -> u64 {
-        if self.is_sealed() || self.layout.provisioning == Provisioning::Thin { 0 } else { self.size }
+        if self.is_sealed() || self.layout.provisioning == Provisioning::Thin {
+            0
+        } else {
+            self.size
+        }
     }
 
     /// A record travels between nodes as it is stored, so its format's version covers that too.
@@ -320,13 +342,16 @@ impl Record {
 
     pub fn from_peer(text: &[u8]) -> Result<Self, Error> {
         let damaged = |cause| Error::DamagedRecord { path: "a peer's".into(), cause };
-        let checked = decode(text, RECORD_FORMAT).and_then(|Self { id, .. }| Self::decode(id, text));
+        let checked =
+            decode(text, RECORD_FORMAT).and_then(|Self { id, .. }| Self::decode(id, text));
         checked.map_err(|fault| fault.into_error("a peer's record", damaged))
     }
 
     pub(super) fn encode(&self) -> Vec<u8> {
-        let needs_format_2 =
-            self.requested.is_some() || self.family.is_some() || self.journals_data || !self.size.is_multiple_of(4096);
+        let needs_format_2 = self.requested.is_some()
+            || self.family.is_some()
+            || self.journals_data
+            || !self.size.is_multiple_of(4096);
         encode(&Self { format: if needs_format_2 { 2 } else { 1 }, ..self.clone() })
     }
 
@@ -336,7 +361,11 @@ impl Record {
             && (record.data_start() + 1..1 << 63).contains(&record.size)
             && matches!(record.layout.sector_size, 512 | 4096)
             && record.size.is_multiple_of(record.layout.sector_size.into());
-        if is_sane { Ok(record) } else { Err(Unreadable::Damaged("its id, size or sector size is impossible".into())) }
+        if is_sane {
+            Ok(record)
+        } else {
+            Err(Unreadable::Damaged("its id, size or sector size is impossible".into()))
+        }
     }
 }
 
@@ -349,7 +378,9 @@ pub(super) enum Unreadable {
 impl Unreadable {
     pub fn into_error(self, what: impl ToString, damaged: impl FnOnce(String) -> Error) -> Error {
         match self {
-            Self::Newer { found, known } => Error::NewerFormat { what: what.to_string(), found, known },
+            Self::Newer { found, known } => {
+                Error::NewerFormat { what: what.to_string(), found, known }
+            }
             Self::Damaged(cause) => damaged(cause),
         }
     }

@@ -1,5 +1,6 @@
-//! Finishes what a crash cut short: when a pool is opened and, since any node of a shared pool may have
-//! crashed, whenever an image there is locked. It removes only what was never handed out or was already deleted.
+//! Finishes what a crash cut short: when a pool is opened and, since any node of a shared pool may
+//! have crashed, whenever an image there is locked. It removes only what was never handed out or
+//! was already deleted.
 
 use super::{CrossNodeLock, Error, ImageId, Part, Pool, Record, Result};
 
@@ -7,7 +8,8 @@ impl Pool {
     /// Returns the records of attached volumes.
     pub(super) fn recover(&self) -> Result<Vec<Record>> {
         self.ledger.catch_up()?;
-        let (mut ids, mut attached) = (self.directory.ids()?, Vec::new());
+        let mut ids = self.directory.ids()?;
+        let mut attached = Vec::new();
         ids.extend(self.ledger.terms().into_keys());
         for id in ids {
             self.recall_departure(id)?;
@@ -80,7 +82,9 @@ impl Pool {
         if !self.is_shared() || !self.ledger.agrees_with(&record) {
             // An earlier version may have reflinked it, and its device may be in use.
             if record.has_shared_blocks && !record.is_sealed() {
-                _ = self.image(&record, super::Lock::LeaseOnly).and_then(|image| self.limit_copy_on_write(&image));
+                _ = self
+                    .image(&record, super::Lock::LeaseOnly)
+                    .and_then(|image| self.limit_copy_on_write(&image));
             }
             self.ledger.enter_unmeasured(&record);
         }

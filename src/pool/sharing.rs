@@ -15,13 +15,15 @@ impl Pool {
         self.abilities().reflinks && is_traceable && self.ledger.shares_disk_with(&other.ledger)
     }
 
-    /// The family that a reflink of this image belongs to. There is none where extents can be mapped.
+    /// The family that a reflink of this image belongs to. There is none where extents can be
+    /// mapped.
     pub fn family_for_copy_of(&self, record: &Record) -> Option<u64> {
         let starts_one = !record.has_shared_blocks && !self.abilities().maps_extents;
         if starts_one { Some(super::random_stamp()) } else { record.family }
     }
 
-    /// Makes sure that rewriting a shared block takes one new block and no more, which is all that is owed.
+    /// Makes sure that rewriting a shared block takes one new block and no more, which is all that
+    /// is owed.
     pub fn limit_copy_on_write(&self, image: &Image) -> Result<()> {
         if self.directory.filesystem == Some(Filesystem::Xfs) {
             xfs::copy_on_write_by_block(image)?;
@@ -50,7 +52,8 @@ impl Pool {
         Ok(self.abilities().maps_extents && !extents::shares_any(image).doing("map the image")?)
     }
 
-    /// The records of the images that may share blocks, or `None` while one of them is still being made.
+    /// The records of the images that may share blocks, or `None` while one of them is still being
+    /// made.
     pub fn sharing_records(&self) -> Result<Option<Vec<Record>>> {
         self.catch_up()?;
         self.sharing_images().into_iter().map(|id| self.record(id)).collect()
@@ -67,8 +70,9 @@ impl Pool {
         Ok(is_btrfs && !btrfs_extents::remnants(image).doing("map the image")?.is_empty())
     }
 
-    /// Ends what sharing has cost an image that now has only its own blocks. It may be in use meanwhile.
-    /// Returns false if some of that has to be tried again later, or `goes_on` said to stop.
+    /// Ends what sharing has cost an image that now has only its own blocks. It may be in use
+    /// meanwhile. Returns false if some of that has to be tried again later, or `goes_on` said to
+    /// stop.
     pub fn undo_sharing(&self, image: &Image, goes_on: impl Fn() -> bool) -> Result<bool> {
         match self.directory.filesystem {
             Some(Filesystem::Xfs) => Ok(xfs::clear_reflink_flag(image).map(|()| true)?),
@@ -83,7 +87,10 @@ impl Pool {
             return Ok(true);
         }
         let copies_before = self.ledger.disk.books.lock().reflinks;
-        let scratch = self.directory.open_named(".", OFlags::RDWR | OFlags::TMPFILE).doing("make a scratch file")?;
+        let scratch = self
+            .directory
+            .open_named(".", OFlags::RDWR | OFlags::TMPFILE)
+            .doing("make a scratch file")?;
         btrfs::set_written_in_place(&scratch, btrfs::is_written_in_place(image))?;
         let mut is_complete = true;
         for remnant in remnants {
@@ -92,7 +99,8 @@ impl Pool {
             if !goes_on() || !is_still_alone || remnant.used > self.ledger.spare_bytes()? {
                 return Ok(false);
             }
-            is_complete &= remnant.relocate(image, &scratch).doing("move what is left of an extent")?;
+            is_complete &=
+                remnant.relocate(image, &scratch).doing("move what is left of an extent")?;
             // The next may need the room that this one has freed.
             self.directory.update_free_space();
         }
@@ -107,8 +115,9 @@ impl Pool {
 
     /// How much more the pool would owe the volume if its image were reflinked now.
     pub fn cost_of_sharing(&self, record: &Record, image: &Image) -> Result<u64> {
-        let would_be_shared =
-            |extent: &Extent| !extent.is_shared && (!extent.is_unwritten || self.abilities().shares_unwritten);
+        let would_be_shared = |extent: &Extent| {
+            !extent.is_shared && (!extent.is_unwritten || self.abilities().shares_unwritten)
+        };
         let bytes = match self.abilities().maps_extents {
             true => extents::total(image, would_be_shared).doing("map the image")?,
             false => self.ledger.owned_by(record.id),
@@ -131,10 +140,12 @@ impl Pool {
 }
 
 impl Record {
-    /// Whether these records of all sharing images show that no other can have any of this one's blocks.
+    /// Whether these records of all sharing images show that no other can have any of this one's
+    /// blocks.
     pub fn is_last_of_family(&self, all: &[Record]) -> bool {
         let is_related = |other: &Record| {
-            // Records of format 1 name no family. Of those, two that are both originals cannot be related.
+            // Records of format 1 name no family. Of those, two that are both originals cannot be
+            // related.
             let involves_copy = self.family.is_some() || self.source.or(other.source).is_some();
             // A record that was rebuilt from its image has lost its family.
             let is_its_copy = self.family.is_none() && other.source == Some(self.id);

@@ -36,7 +36,10 @@ impl FromStr for Reserve {
                 Ok(percent) if (0.0..100.0).contains(&percent) => Ok(Self::Percent(percent)),
                 _ => Err(format!("{text:?} is not a percentage from 0 to below 100")),
             },
-            None => text.parse().map(|Bytes(bytes)| Self::Bytes(bytes)).map_err(|error| error.to_string()),
+            None => text
+                .parse()
+                .map(|Bytes(bytes)| Self::Bytes(bytes))
+                .map_err(|error| error.to_string()),
         }
     }
 }
@@ -105,7 +108,8 @@ struct Figures {
     size: i128,
     free: i128,
     reserve: i128,
-    /// What a quota still allows, less the reserve. It counts each file's length, whatever the file holds.
+    /// What a quota still allows, less the reserve. It counts each file's length, whatever the file
+    /// holds.
     under_quota: Option<i128>,
 }
 
@@ -128,23 +132,29 @@ impl Ledger {
         scale(bytes.into(), 1.0 / self.overcommit()).try_into().unwrap_or(bytes)
     }
 
-    /// Promises `record` its size and `pending` bytes of data, counting what it was promised before.
+    /// Promises `record` its size and `pending` bytes of data, counting what it was promised
+    /// before.
     pub fn admit(&self, record: &Record, pending: u64) -> Result<()> {
         let mut promise = Promise { is_being_allocated: true, ..self.promise(record) };
         promise.terms.pending = pending;
-        // Should this node die before it has entered the image, another one's sweep has to find the promise.
+        // Should this node die before it has entered the image, another one's sweep has to find the
+        // promise.
         promise.terms.is_temporary |= self.accounts.is_some();
-        self.with_exact_figures(|| self.book(record.id, || self.judge(record.id, promise.clone()).map(Some)))?;
+        self.with_exact_figures(|| {
+            self.book(record.id, || self.judge(record.id, promise.clone()).map(Some))
+        })?;
         self.hold_room_for_maps();
         Ok(())
     }
 
-    /// Fails if the disk could not pay all its debts, even from the part of the reserve that can safely be used.
+    /// Fails if the disk could not pay all its debts, even from the part of the reserve that can
+    /// safely be used.
     pub fn check_solvent(&self) -> Result<()> {
         self.with_exact_figures(|| {
             let figures = self.figures()?;
             let totals = figures.totals;
-            let thin_debt = if totals.shared_debt > 0 { totals.thin_promised - totals.thin_owned } else { 0 };
+            let thin_debt =
+                if totals.shared_debt > 0 { totals.thin_promised - totals.thin_owned } else { 0 };
             let wanted = bytes(totals.thick_debt + totals.map_debt + thin_debt);
             let room = bytes(figures.free - figures.floor());
             if wanted > room { Err(self.full(wanted, room)) } else { Ok(()) }
@@ -193,11 +203,14 @@ impl Ledger {
         let figures = self.figures()?;
         let room = self.room_by(&figures);
         let is_thin = promise.terms.provisioning == Provisioning::Thin;
-        let more_thin = if is_thin { promise.terms.size.saturating_sub(before.terms.size) } else { 0 };
+        let more_thin =
+            if is_thin { promise.terms.size.saturating_sub(before.terms.size) } else { 0 };
         let more_thick = promise.debt().saturating_sub(before.debt());
         let more_length = promise.terms.length().saturating_sub(before.terms.length());
         let under_quota = figures.under_quota.map_or(u64::MAX, whole_mebibytes);
-        for (wanted, room) in [(more_thin, room.thin), (more_thick, room.thick), (more_length, under_quota)] {
+        for (wanted, room) in
+            [(more_thin, room.thin), (more_thick, room.thick), (more_length, under_quota)]
+        {
             if wanted > room {
                 return Err(self.full(wanted, room));
             }
@@ -205,8 +218,8 @@ impl Ledger {
         Ok(promise)
     }
 
-    /// Answers from the books, after a short wait for a new measurement if one is due. If the books show room
-    /// for `enough`, nothing is measured.
+    /// Answers from the books, after a short wait for a new measurement if one is due. If the books
+    /// show room for `enough`, nothing is measured.
     pub fn room(&self, enough: Option<u64>) -> Result<Room> {
         self.catch_up()?;
         let figures = self.figures()?;
@@ -223,7 +236,9 @@ impl Ledger {
         let room = self.room(None).unwrap_or_default().thick;
         let terms = self.terms();
         let disk = self.statistics()?;
-        let promised = |how| terms.values().filter(|terms| terms.provisioning == how).map(|terms| terms.size).sum();
+        let promised = |how| {
+            terms.values().filter(|terms| terms.provisioning == how).map(|terms| terms.size).sum()
+        };
         Ok(Space {
             size: disk.f_blocks * disk.f_frsize,
             used: disk.f_blocks.saturating_sub(disk.f_bfree) * disk.f_frsize,
@@ -237,7 +252,10 @@ impl Ledger {
     pub fn headroom(&self) -> Result<Headroom> {
         let disk = self.statistics()?;
         let reserve = self.reserve_of(i128::from(disk.f_blocks) * i128::from(disk.f_frsize));
-        Ok(Headroom { free: disk.f_bavail.saturating_mul(disk.f_frsize), floor: bytes(floor_of(reserve)) })
+        Ok(Headroom {
+            free: disk.f_bavail.saturating_mul(disk.f_frsize),
+            floor: bytes(floor_of(reserve)),
+        })
     }
 
     /// What could be used for a moment without harm to any promise.
@@ -264,7 +282,11 @@ impl Ledger {
             Reserve::Bytes(bytes) => bytes.into(),
             Reserve::Percent(percent) => scale(size, percent / 100.0),
         };
-        if self.directory.reports_failed_writes() { configured } else { configured.max(LEAST_SAFE_RESERVE.into()) }
+        if self.directory.reports_failed_writes() {
+            configured
+        } else {
+            configured.max(LEAST_SAFE_RESERVE.into())
+        }
     }
 
     fn figures(&self) -> Result<Figures> {
@@ -273,20 +295,24 @@ impl Ledger {
         let (disk, held) = self.disk.with_steady_reserve(&self.directory, || self.statistics());
         let disk = disk?;
         if disk.f_flag.contains(StatVfsMountFlags::RDONLY) {
-            return Err(rustix::io::Errno::ROFS).doing(format_args!("write to pool {:?}", self.settings.name))?;
+            return Err(rustix::io::Errno::ROFS)
+                .doing(format_args!("write to pool {:?}", self.settings.name))?;
         }
         let in_bytes = |blocks: u64| i128::from(blocks) * i128::from(disk.f_frsize);
         let size = in_bytes(disk.f_blocks);
         let free = in_bytes(disk.f_bavail) + i128::from(held);
-        let mut figures = Figures { totals, size, free, reserve: self.reserve_of(size), under_quota: None };
+        let mut figures =
+            Figures { totals, size, free, reserve: self.reserve_of(size), under_quota: None };
         if let Some(quota) = Quota::over(&self.directory)? {
             let booked: i128 = self.terms().values().map(|terms| i128::from(terms.length())).sum();
-            // A mount of the quota's own folder shows the quota as its size, and so has counted the images already.
+            // A mount of the quota's own folder shows the quota as its size, and so has counted the
+            // images already.
             if (figures.size - quota.limit).abs() <= in_bytes(1) {
                 figures.free += quota.used_by_images;
             }
             figures.reserve = self.reserve_of(quota.limit.min(figures.size));
-            figures.under_quota = Some(quota.limit - quota.used_by_others - booked - figures.reserve);
+            figures.under_quota =
+                Some(quota.limit - quota.used_by_others - booked - figures.reserve);
         }
         Ok(figures)
     }
@@ -306,7 +332,9 @@ impl Ledger {
             ..=0 => 0,
             _ => scale(less_map(unpromised) + totals.thin_owned, overcommit) - totals.thin_promised,
         };
-        let allowed = |bytes: i128| whole_mebibytes(figures.under_quota.map_or(bytes, |left| left.min(bytes)));
+        let allowed = |bytes: i128| {
+            whole_mebibytes(figures.under_quota.map_or(bytes, |left| left.min(bytes)))
+        };
         Room { thick: allowed(less_map(unpromised) - thin_debt), thin: allowed(thin), largest: 0 }
     }
 }

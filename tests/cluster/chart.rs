@@ -18,11 +18,14 @@ fn render(settings: &[&str]) -> Result<String, String> {
 
 #[test]
 fn two_renders_are_identical_and_hold_no_key() {
-    for (source, kind) in [("generated", Some("Job")), ("certManager", Some("Certificate")), ("existing", None)] {
+    for (source, kind) in
+        [("generated", Some("Job")), ("certManager", Some("Certificate")), ("existing", None)]
+    {
         let [first, second] = [(); 2].map(|()| render(&[&format!("tls.source={source}")]).unwrap());
         assert_eq!(first, second);
-        let makers =
-            ["Job", "Certificate", "Secret"].into_iter().filter(|kind| first.contains(&format!("\nkind: {kind}\n")));
+        let makers = ["Job", "Certificate", "Secret"]
+            .into_iter()
+            .filter(|kind| first.contains(&format!("\nkind: {kind}\n")));
         assert_eq!(makers.collect::<Vec<_>>(), Vec::from_iter(kind));
     }
 }
@@ -36,15 +39,28 @@ fn only_the_pool_on_the_root_disk_may_lack_a_mount_and_it_reserves_a_fifth() {
         "pools.loose.reserve=2000000000",
     ];
     let rendered = render(&settings).unwrap();
-    assert!(rendered.contains(r#"BOWLINE_RESERVE, value: "default=20%,fast=256Mi,loose=2000000000""#));
-    assert!(rendered.contains(r#"BOWLINE_REQUIRE_MOUNT, value: "fast""#) && rendered.contains(r#"path: "/srv/a: b""#));
-    assert!(render(&["pools.default.path=/mnt/disk"]).unwrap().contains(r#"BOWLINE_REQUIRE_MOUNT, value: "default""#));
+    assert!(
+        rendered.contains(r#"BOWLINE_RESERVE, value: "default=20%,fast=256Mi,loose=2000000000""#)
+    );
+    assert!(
+        rendered.contains(r#"BOWLINE_REQUIRE_MOUNT, value: "fast""#)
+            && rendered.contains(r#"path: "/srv/a: b""#)
+    );
+    assert!(
+        render(&["pools.default.path=/mnt/disk"])
+            .unwrap()
+            .contains(r#"BOWLINE_REQUIRE_MOUNT, value: "default""#)
+    );
 }
 
 #[test]
 fn a_shared_pool_is_a_host_path_or_an_export_that_is_not_soft() {
     let nas = ["pools.nas.nfs.server=fd00::1", "pools.nas.nfs.export=/volumes"];
-    let more = ["pools.nas.nfs.options={vers=4.1,nconnect=4}", "pools.ceph.path=/mnt/ceph", "pools.ceph.shared=true"];
+    let more = [
+        "pools.nas.nfs.options={vers=4.1,nconnect=4}",
+        "pools.ceph.path=/mnt/ceph",
+        "pools.ceph.shared=true",
+    ];
     let rendered = render(&[&nas[..], &more].concat()).unwrap();
     for expected in [
         r#"BOWLINE_SHARED_POOL, value: "ceph=/pools/ceph,nas=/nfs/nas""#,
@@ -54,31 +70,47 @@ fn a_shared_pool_is_a_host_path_or_an_export_that_is_not_soft() {
     ] {
         assert!(rendered.contains(expected), "{expected}");
     }
-    assert!(render(&[&nas[..], &["pools.nas.nfs.options={soft}"]].concat()).unwrap_err().contains("options"));
+    assert!(
+        render(&[&nas[..], &["pools.nas.nfs.options={soft}"]].concat())
+            .unwrap_err()
+            .contains("options")
+    );
 }
 
 #[test]
 fn the_class_and_the_rights_for_mobility_come_only_when_it_is_on() {
-    let signs =
-        ["name: \"bowline-follow\"", "resources: [nodes], verbs: [patch]", "poddisruptionbudgets", "--timeout=1h"];
+    let signs = [
+        "name: \"bowline-follow\"",
+        "resources: [nodes], verbs: [patch]",
+        "poddisruptionbudgets",
+        "--timeout=1h",
+    ];
     let [off, on] = [render(&[]).unwrap(), render(&["mobility.enabled=true"]).unwrap()];
     assert!(signs.iter().all(|sign| on.contains(sign) && !off.contains(sign)));
-    assert!(render(&["mobility.enabled=true", "attach.enabled=false"]).unwrap_err().contains("needs attach"));
+    assert!(
+        render(&["mobility.enabled=true", "attach.enabled=false"])
+            .unwrap_err()
+            .contains("needs attach")
+    );
 }
 
 #[test]
 fn the_kubelet_folder_is_the_same_inside_and_out() {
     let rendered = render(&["node.kubeletDir=/var/lib/k0s/kubelet/"]).unwrap();
     assert!(!rendered.contains("/var/lib/kubelet"));
-    assert!(rendered.contains(r#"mountPath: "/var/lib/k0s/kubelet", mountPropagation: Bidirectional"#));
+    assert!(
+        rendered.contains(r#"mountPath: "/var/lib/k0s/kubelet", mountPropagation: Bidirectional"#)
+    );
     assert!(rendered.contains(r#"hostPath: {path: "/var/lib/k0s/kubelet", type: Directory}"#));
 }
 
 #[test]
 fn the_schema_refuses_mistakes() {
-    for (setting, words) in
-        [("atach.enabled=false", "atach"), ("pools.fast.path=relative", "path"), ("tls.source=none", "source")]
-    {
+    for (setting, words) in [
+        ("atach.enabled=false", "atach"),
+        ("pools.fast.path=relative", "path"),
+        ("tls.source=none", "source"),
+    ] {
         let error = render(&[setting]).unwrap_err();
         assert!(error.contains("schema") && error.contains(words), "{error}");
     }
@@ -89,8 +121,12 @@ fn snapshot_parts_come_only_when_asked_for_or_when_their_crds_are_there() {
     assert!(!render(&[]).unwrap().contains("snapshot"));
     assert!(render(&["snapshots.enabled=true"]).unwrap().contains("kind: VolumeSnapshotClass"));
     assert!(render(&["snapshots.metadata.enabled=true"]).unwrap_err().contains("caCert"));
-    let rendered = render(&["snapshots.metadata.enabled=true", "snapshots.metadata.caCert=PEM"]).unwrap();
-    assert!(rendered.contains("kind: SnapshotMetadataService") && rendered.contains("csi-snapshot-metadata:"));
+    let rendered =
+        render(&["snapshots.metadata.enabled=true", "snapshots.metadata.caCert=PEM"]).unwrap();
+    assert!(
+        rendered.contains("kind: SnapshotMetadataService")
+            && rendered.contains("csi-snapshot-metadata:")
+    );
 }
 
 #[test]
@@ -101,10 +137,16 @@ fn selinux_labels_come_as_mount_options_and_no_limit_kills_e2fsck() {
 
 #[test]
 fn monitoring_and_the_right_to_evict_come_only_when_asked_for() {
-    let signs =
-        ["kind: ServiceMonitor", "kind: PrometheusRule", "grafana_dashboard", "METRICS_ADDRESS", "pods/eviction"];
+    let signs = [
+        "kind: ServiceMonitor",
+        "kind: PrometheusRule",
+        "grafana_dashboard",
+        "METRICS_ADDRESS",
+        "pods/eviction",
+    ];
     let parts = ["metrics.serviceMonitor=true", "metrics.rules=true", "metrics.dashboard=true"];
-    let on = render(&[&parts[..], &["metrics.enabled=true", "health.evictPods=true"]].concat()).unwrap();
+    let on =
+        render(&[&parts[..], &["metrics.enabled=true", "health.evictPods=true"]].concat()).unwrap();
     let off = render(&[]).unwrap();
     assert!(signs.iter().all(|sign| on.contains(sign) && !off.contains(sign)));
     assert!(render(&parts).unwrap_err().contains("need metrics.enabled"));

@@ -1,4 +1,5 @@
-//! The chart and the driver agree: what helm accepts starts, and what the driver would refuse fails at install.
+//! The chart and the driver agree: what helm accepts starts, and what the driver would refuse fails
+//! at install.
 
 use std::collections::HashMap;
 use std::fs;
@@ -20,22 +21,29 @@ const FSTYPE: &str = "csi.storage.k8s.io/fstype";
 fn render_chart(chart: &Path, values: &str) -> Result<String, String> {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, values).unwrap();
-    let output = cmd!(tool("helm"), "template", "bowline", chart, "--values", file.path()).output().unwrap();
+    let output =
+        cmd!(tool("helm"), "template", "bowline", chart, "--values", file.path()).output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
     if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
 }
 
 /// The objects that these values give. A chart of one line has helm turn them into JSON.
 fn objects(values: &str) -> Vec<Value> {
-    let rendered = render_chart(&chart(), values).unwrap_or_else(|error| panic!("{values}: {error}"));
+    let rendered =
+        render_chart(&chart(), values).unwrap_or_else(|error| panic!("{values}: {error}"));
     let reader = tempfile::tempdir().unwrap();
     let template = "{{ range .Values.documents }}\n---\n{{ fromYaml . | toJson }}{{ end }}";
     fs::create_dir(reader.path().join("templates")).unwrap();
     fs::write(reader.path().join("templates/json.yaml"), template).unwrap();
-    fs::write(reader.path().join("Chart.yaml"), "{apiVersion: v2, name: reader, version: 1.0.0}").unwrap();
+    fs::write(reader.path().join("Chart.yaml"), "{apiVersion: v2, name: reader, version: 1.0.0}")
+        .unwrap();
     let documents = json!({"documents": rendered.split("\n---\n").collect::<Vec<_>>()});
     let lines = render_chart(reader.path(), &documents.to_string()).unwrap();
-    lines.lines().filter(|line| line.starts_with('{')).map(|line| serde_json::from_str(line).unwrap()).collect()
+    lines
+        .lines()
+        .filter(|line| line.starts_with('{'))
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect()
 }
 
 fn of_kind<'a>(objects: &'a [Value], kind: &'a str) -> impl Iterator<Item = &'a Value> {
@@ -49,26 +57,42 @@ fn read<T: serde::de::DeserializeOwned + Default>(value: &Value) -> T {
 /// The variables of a workload's first container, as kubelet would expand them.
 fn environment(workload: &Value) -> Strings {
     let expand = |text: &str| {
-        text.split("$$").map(|piece| piece.replace("$(POD_IP)", "127.0.0.1")).collect::<Vec<_>>().join("$")
+        text.split("$$")
+            .map(|piece| piece.replace("$(POD_IP)", "127.0.0.1"))
+            .collect::<Vec<_>>()
+            .join("$")
     };
     let variable = |entry: &Value| {
-        let value = if entry["valueFrom"].is_null() { expand(&read::<String>(&entry["value"])) } else { "a".into() };
+        let value = if entry["valueFrom"].is_null() {
+            expand(&read::<String>(&entry["value"]))
+        } else {
+            "a".into()
+        };
         (read(&entry["name"]), value)
     };
-    workload["spec"]["template"]["spec"]["containers"][0]["env"].as_array().unwrap().iter().map(variable).collect()
+    workload["spec"]["template"]["spec"]["containers"][0]["env"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(variable)
+        .collect()
 }
 
-/// Whether the program gets past its flags. It then stops, before it touches anything, for want of certificates.
+/// Whether the program gets past its flags. It then stops, before it touches anything, for want of
+/// certificates.
 fn takes_flags(role: &str, variables: &Strings) -> bool {
     let empty = tempfile::tempdir().unwrap();
-    let output = bowline().arg(role).envs(variables).env("BOWLINE_TLS_DIR", empty.path()).output().unwrap();
+    let output =
+        bowline().arg(role).envs(variables).env("BOWLINE_TLS_DIR", empty.path()).output().unwrap();
     String::from_utf8_lossy(&output.stderr).contains(empty.path().to_str().unwrap())
 }
 
 fn takes_class(class: &Value) -> bool {
     let given: Strings = read(&class["parameters"]);
     let filesystem = given.get(FSTYPE).map_or(Ok(Filesystem::Xfs), |name| name.parse());
-    let (Ok(parameters), Ok(filesystem)) = (Parameters::parse(&given), filesystem) else { return false };
+    let (Ok(parameters), Ok(filesystem)) = (Parameters::parse(&given), filesystem) else {
+        return false;
+    };
     MkfsOptions::parse(filesystem, &parameters.mkfs_options).is_ok()
         && MountOptions::parse(&read::<Vec<String>>(&class["mountOptions"])).is_ok()
 }
@@ -92,9 +116,9 @@ fn assert_starts(daemon_set: &Value, sandbox: &Sandbox, values: &str) {
         variables.remove(name);
     }
     for name in ["BOWLINE_POOL", "BOWLINE_SHARED_POOL"] {
-        variables
-            .entry(name.into())
-            .and_modify(|pools| *pools = pools.split(',').map(redirect).collect::<Vec<_>>().join(","));
+        variables.entry(name.into()).and_modify(|pools| {
+            *pools = pools.split(',').map(redirect).collect::<Vec<_>>().join(",")
+        });
     }
 
     let socket = host.path().join("csi.sock");
@@ -105,7 +129,11 @@ fn assert_starts(daemon_set: &Value, sandbox: &Sandbox, values: &str) {
     let mut plugin = command.spawn().unwrap();
     let csi = Csi::new(&socket);
     eventually("the plugin to answer", || {
-        assert!(plugin.try_wait().unwrap().is_none(), "{values}: {}", fs::read_to_string(&log).unwrap());
+        assert!(
+            plugin.try_wait().unwrap().is_none(),
+            "{values}: {}",
+            fs::read_to_string(&log).unwrap()
+        );
         csi.probe().ok()
     });
     plugin.kill().unwrap();
@@ -163,9 +191,17 @@ fn helm_reads_times_as_the_driver_does() {
                  |1fortnight|-1s|1 h x|99999999999999999999s|";
     for time in times.split('|') {
         let takes = takes_flags("node", &one("BOWLINE_KEEP_DELETED", &format!("default={time}")));
-        assert_agrees(json!({"pools": {"default": {"keepDeleted": time}}}), takes, "pools.default.keepDeleted");
+        assert_agrees(
+            json!({"pools": {"default": {"keepDeleted": time}}}),
+            takes,
+            "pools.default.keepDeleted",
+        );
         let takes = max_freeze(&one("maxFreeze", time)).is_ok();
-        assert_agrees(json!({"snapshots": {"enabled": true, "maxFreeze": time}}), takes, "snapshots.maxFreeze");
+        assert_agrees(
+            json!({"snapshots": {"enabled": true, "maxFreeze": time}}),
+            takes,
+            "snapshots.maxFreeze",
+        );
     }
 }
 
@@ -175,14 +211,31 @@ fn helm_reads_sizes_as_the_driver_does() {
                  |-1|0%|99.9 %|100%|1.2.3%|%|";
     for size in sizes.split('|') {
         let takes = takes_flags("node", &one("BOWLINE_RESERVE", &format!("default={size}")));
-        assert_agrees(json!({"pools": {"default": {"reserve": size}}}), takes, "pools.default.reserve");
+        assert_agrees(
+            json!({"pools": {"default": {"reserve": size}}}),
+            takes,
+            "pools.default.reserve",
+        );
     }
 }
 
 #[test]
 fn helm_reads_nfs_options_as_the_driver_does() {
-    for option in ["hard", " Soft", "a&softerr", "a,soft=1", "vers=3", "NFSvers=4.0", "vers", "vers=4", "vers= 4.2"] {
-        let takes = takes_flags("node", &one("BOWLINE_NFS", &format!("a=localhost:/?{}", option.replace(',', "&"))));
+    for option in [
+        "hard",
+        " Soft",
+        "a&softerr",
+        "a,soft=1",
+        "vers=3",
+        "NFSvers=4.0",
+        "vers",
+        "vers=4",
+        "vers= 4.2",
+    ] {
+        let takes = takes_flags(
+            "node",
+            &one("BOWLINE_NFS", &format!("a=localhost:/?{}", option.replace(',', "&"))),
+        );
         let nfs = json!({"server": "localhost", "export": "/", "options": [option]});
         assert_agrees(json!({"pools": {"a": {"nfs": nfs}}}), takes, "pools.a.nfs.options");
     }
@@ -205,23 +258,45 @@ fn helm_reads_classes_as_the_driver_does() {
     ] {
         classes.extend(values.split('|').map(|value| json!({"parameters": {key: value}})));
     }
-    classes
-        .extend(["THIN", "thick"].map(|other| json!({"parameters": {"provisioning": "thin", "Provisioning": other}})));
+    classes.extend(
+        ["THIN", "thick"]
+            .map(|other| json!({"parameters": {"provisioning": "thin", "Provisioning": other}})),
+    );
     for (filesystem, options) in [
-        ("xfs", r#"-f -m reflink=0 -L 'a/ b'|-O a|-m|-d su=4k,SIZE=1g|-lname=a|-L "a|-L a # it's -x|-n a/b|-L ''"#),
-        ("ext4", "-b4096|-b 1024|-E discard|-E nodiscard|-O ^bigalloc|-O a,+bigalloc|-O ^has_journal|-O meta_bg"),
+        (
+            "xfs",
+            r#"-f -m reflink=0 -L 'a/ b'|-O a|-m|-d su=4k,SIZE=1g|-lname=a|-L "a|-L a # it's -x|-n a/b|-L ''"#,
+        ),
+        (
+            "ext4",
+            "-b4096|-b 1024|-E discard|-E nodiscard|-O ^bigalloc|-O a,+bigalloc|-O ^has_journal|-O meta_bg",
+        ),
         ("ext4", "-O none|-J device=a|-E 'a resize=1'|-E offset=1|word"),
         ("btrfs", "--csum=xxhash --label a/b|--data a/b|--rootdir a|--nodesize"),
     ] {
-        classes.extend(options.split('|').map(|text| json!({"parameters": {FSTYPE: filesystem, "mkfsOptions": text}})));
+        classes.extend(
+            options
+                .split('|')
+                .map(|text| json!({"parameters": {FSTYPE: filesystem, "mkfsOptions": text}})),
+        );
     }
-    for option in
-        ["noatime,ro", "ro, Bind", "subvol=a", "logdev = a", r#"context="a,bind""#, r#"a="b"#, &"a".repeat(256)]
-    {
+    for option in [
+        "noatime,ro",
+        "ro, Bind",
+        "subvol=a",
+        "logdev = a",
+        r#"context="a,bind""#,
+        r#"a="b"#,
+        &"a".repeat(256),
+    ] {
         classes.push(json!({"mountOptions": [option]}));
     }
     for class in classes {
-        assert_agrees(json!({"storageClasses": {"a": class}}), takes_class(&class), "storageClasses.a.");
+        assert_agrees(
+            json!({"storageClasses": {"a": class}}),
+            takes_class(&class),
+            "storageClasses.a.",
+        );
     }
 }
 
@@ -243,7 +318,10 @@ fn helm_refuses_what_could_not_work_and_says_why() {
         ("pools: {default: null, a: {path: /a}}", "storageClasses.bowline.parameters.pool"),
         ("pools: {a: {path: /var/lib//bowline/}}", "pools.a and pools.default are both"),
         ("pools: {a: {path: /a/../b}}", "write /b"),
-        ("pools: {a: {nfs: {server: a, export: /a}}, b: {nfs: {server: A, export: /a/}}}", "are both"),
+        (
+            "pools: {a: {nfs: {server: a, export: /a}}, b: {nfs: {server: A, export: /a/}}}",
+            "are both",
+        ),
         ("pools: {a: {nfs: {server: 'a:2049', export: /a}}}", "port=2049"),
         ("pools: {a: {nfs: {server: a, export: //a}}}", "one slash"),
         ("pools: {default: {overcommit: 0.5}}", "overcommit"),
@@ -254,15 +332,25 @@ fn helm_refuses_what_could_not_work_and_says_why() {
         (&format!("node: {{kubeletDir: /{}}}", "a".repeat(69)), "shorter --root-dir"),
         ("health: {interval: 500ms}", "health.interval"),
         ("metrics: {enabled: true, port: 7443}", "both 7443"),
-        ("{metrics: {enabled: true, port: 50051}, snapshots: {metadata: {enabled: true, caCert: a}}}", "50051"),
+        (
+            "{metrics: {enabled: true, port: 50051}, snapshots: {metadata: {enabled: true, caCert: a}}}",
+            "50051",
+        ),
         ("tls: {nodeSecret: bowline-controller-tls}", "a Secret of its own"),
         ("tls: {source: certManager, nodeSecret: bowline-ca}", "holds the CA"),
-        ("storageClasses: {a: {parameters: {WriteIops: 50}, mountOptions: ['ro,data=journal']}}", "data=journal"),
+        (
+            "storageClasses: {a: {parameters: {WriteIops: 50}, mountOptions: ['ro,data=journal']}}",
+            "data=journal",
+        ),
         ("enabled: false", "condition: bowline.enabled"),
     ];
     let classes = classes.map(|(parameters, words)| (class(parameters), words));
-    for (values, words) in others.map(|(values, words)| (values.to_owned(), words)).into_iter().chain(classes) {
-        let error = render_chart(&chart(), &values).err().unwrap_or_else(|| panic!("helm accepts {values}"));
+    for (values, words) in
+        others.map(|(values, words)| (values.to_owned(), words)).into_iter().chain(classes)
+    {
+        let error = render_chart(&chart(), &values)
+            .err()
+            .unwrap_or_else(|| panic!("helm accepts {values}"));
         assert!(error.contains(words), "{values}: {error}");
     }
 }
@@ -272,9 +360,14 @@ fn numbers_print_in_full_from_a_file_and_from_set() {
     let values = "{sidecars: {apiQps: 1000000, apiBurst: 2000000, workers: 3000000}, node: {overcommit: 1000000},
         storageClasses: {a: {parameters: {readBytesPerSecond: 104857600}}}}";
     let from_file = render_chart(&chart(), values).unwrap();
-    let from_set = super::render(&["storageClasses.a.parameters.readBytesPerSecond=104857600"]).unwrap();
+    let from_set =
+        super::render(&["storageClasses.a.parameters.readBytesPerSecond=104857600"]).unwrap();
     assert!(!from_file.contains("e+0"));
-    assert!([from_file, from_set].iter().all(|text| text.contains(r#""readBytesPerSecond": "104857600""#)));
+    assert!(
+        [from_file, from_set]
+            .iter()
+            .all(|text| text.contains(r#""readBytesPerSecond": "104857600""#))
+    );
 }
 
 #[test]
@@ -291,11 +384,16 @@ fn the_plugin_is_told_each_pools_host_folder_and_ratio() {
 #[test]
 fn the_class_for_mobility_can_be_changed_or_left_out() {
     let follower = |class| {
-        let objects = objects(&format!("{{mobility: {{enabled: true}}, storageClasses: {{bowline-follow: {class}}}}}"));
+        let objects = objects(&format!(
+            "{{mobility: {{enabled: true}}, storageClasses: {{bowline-follow: {class}}}}}"
+        ));
         let found = objects.iter().find(|object| object["metadata"]["name"] == "bowline-follow");
         found.map(|class| class["parameters"].clone())
     };
-    assert_eq!(follower("{parameters: {readIops: 50}}"), Some(json!({"mobility": "follow", "readIops": "50"})));
+    assert_eq!(
+        follower("{parameters: {readIops: 50}}"),
+        Some(json!({"mobility": "follow", "readIops": "50"}))
+    );
     assert_eq!(follower("null"), None);
 }
 
@@ -308,9 +406,16 @@ fn a_parent_chart_switches_it_on_and_off() {
     fs::create_dir(parent.path().join("charts")).unwrap();
     sh!("cp", "-r", chart(), parent.path().join("charts"));
     let render = |values| render_chart(parent.path(), values);
-    assert!(render("{global: {a: b}, bowline: {enabled: true}}").unwrap().contains("kind: DaemonSet"));
+    assert!(
+        render("{global: {a: b}, bowline: {enabled: true}}").unwrap().contains("kind: DaemonSet")
+    );
     assert!(!render("bowline: {enabled: false}").unwrap().contains("kind:"));
-    let without_defaults = "bowline: {pools: {default: null, a: {path: /a}}, storageClasses: {bowline: null}}";
+    let without_defaults =
+        "bowline: {pools: {default: null, a: {path: /a}}, storageClasses: {bowline: null}}";
     assert!(!render(without_defaults).unwrap().contains("/var/lib/bowline"));
-    assert!(render("bowline: {enabled: true, health: {interval: 0s}}").unwrap_err().contains("health.interval"));
+    assert!(
+        render("bowline: {enabled: true, health: {interval: 0s}}")
+            .unwrap_err()
+            .contains("health.interval")
+    );
 }

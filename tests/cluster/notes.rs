@@ -27,7 +27,11 @@ fn calls_wait_for_a_silent_pool_and_not_for_one_that_is_gone() {
         let copy = |name, source| raw(cluster, name, "node-a").from(source).try_create();
         refused(there.snapshot("late"), code, words);
         for name in ["late", "half made"] {
-            refused(cluster.controller.csi.snapshot_group(name, &[&here, &there], &[]), code, words);
+            refused(
+                cluster.controller.csi.snapshot_group(name, &[&here, &there], &[]),
+                code,
+                words,
+            );
         }
         refused(copy("clone", &there.id), code, words);
         refused(copy("restored", &snapshot), code, words);
@@ -63,7 +67,9 @@ fn every_replica_stops_using_a_retired_pool() {
     let room_of_both = replica.csi.room(&[]);
 
     cluster.command(&["retire", pool_of(&volume), "--yes"]).unwrap();
-    eventually("the replica to hear of it", || (replica.csi.room(&[]) < room_of_both * 3 / 4).then_some(()));
+    eventually("the replica to hear of it", || {
+        (replica.csi.room(&[]) < room_of_both * 3 / 4).then_some(())
+    });
     refused(claim.try_create(), Code::ResourceExhausted, "is retired");
 
     let path = format!("{NOTES}/bowline-pools");
@@ -91,11 +97,13 @@ fn a_move_that_comes_to_nothing_leaves_no_replacement_note() {
     let volume = raw(&cluster, "large", "node-a").size(600 * MIB).create();
     let filler = raw(&cluster, "filler", "node-b").size(600 * MIB).create();
     pin(&cluster, "large", &volume);
-    let move_to_b = |cluster: &LightCluster, name| cluster.command(&["move", name, "--to", "node-b"]);
+    let move_to_b =
+        |cluster: &LightCluster, name| cluster.command(&["move", name, "--to", "node-b"]);
     assert!(move_to_b(&cluster, &volume.id).unwrap_err().contains("has room for"));
     assert_eq!(cluster.notes(REPLACEMENT), [Value::Null; 0]);
 
-    // With a silent node the outcome is open, so these notes stay until nobody has renewed them for a while.
+    // With a silent node the outcome is open, so these notes stay until nobody has renewed them for
+    // a while.
     let small = raw(&cluster, "small", "node-a").create();
     pin(&cluster, "small", &small);
     cluster.nodes[1].kill();
@@ -106,7 +114,9 @@ fn a_move_that_comes_to_nothing_leaves_no_replacement_note() {
     // The sweep goes in order of name, so it has passed the fresh note when it drops the stale one.
     let [fresh, mut stale] = <[Value; 2]>::try_from(cluster.notes(REPLACEMENT)).unwrap();
     stale["data"]["renewed"] = json!("2020-01-01T00:00:00Z");
-    cluster.request("PUT", &format!("{NOTES}/{}", stale["metadata"]["name"].as_str().unwrap()), &stale).unwrap();
+    cluster
+        .request("PUT", &format!("{NOTES}/{}", stale["metadata"]["name"].as_str().unwrap()), &stale)
+        .unwrap();
     cluster.controller.restart();
     eventually("the sweep", || (cluster.notes(REPLACEMENT).len() < 2).then_some(()));
     assert_eq!(cluster.notes(REPLACEMENT), [fresh]);
@@ -114,7 +124,11 @@ fn a_move_that_comes_to_nothing_leaves_no_replacement_note() {
     filler.delete().unwrap();
     for (name, id) in [("large", &volume.id), ("small", &small.id)] {
         move_to_b(&cluster, id).unwrap();
-        assert!(cluster.get(&format!("{VOLUMES}/{name}"))["spec"]["nodeAffinity"].to_string().contains("node-b"));
+        assert!(
+            cluster.get(&format!("{VOLUMES}/{name}"))["spec"]["nodeAffinity"]
+                .to_string()
+                .contains("node-b")
+        );
     }
     assert_eq!(cluster.notes(REPLACEMENT), [Value::Null; 0]);
 }
@@ -133,11 +147,17 @@ fn a_copy_that_a_move_left_when_its_other_end_was_lost_is_used_on_an_operators_w
         cluster.controller.restart();
 
         let survivor = cluster.on(1 - lost, &volume);
-        let refusal =
-            eventually("the loss to be seen", || survivor.attach().err().filter(|why| why.code() != Code::Unavailable));
+        let refusal = eventually("the loss to be seen", || {
+            survivor.attach().err().filter(|why| why.code() != Code::Unavailable)
+        });
         assert!(refusal.message().contains("bowline repair"), "{refusal}");
         assert!(cluster.command(&["repair", &volume.id]).unwrap_err().contains("--yes"));
-        assert!(cluster.command(&["repair", &volume.id, "--yes"]).unwrap().contains("is now the volume"));
+        assert!(
+            cluster
+                .command(&["repair", &volume.id, "--yes"])
+                .unwrap()
+                .contains("is now the volume")
+        );
         survivor.up();
         survivor.assert_holds(1);
 
@@ -147,10 +167,18 @@ fn a_copy_that_a_move_left_when_its_other_end_was_lost_is_used_on_an_operators_w
         cluster.await_images([lost, 1 - lost]);
         survivor.assert_holds(1);
         eventually("the end", || {
-            survivor.unpublish().and(survivor.unstage()).and(survivor.detach()).and(survivor.delete()).ok()
+            survivor
+                .unpublish()
+                .and(survivor.unstage())
+                .and(survivor.detach())
+                .and(survivor.delete())
+                .ok()
         });
         eventually("both pools", || {
-            raw(&cluster, "probe", crate::rig::split::NODES[lost]).try_create().and_then(|probe| probe.delete()).ok()
+            raw(&cluster, "probe", crate::rig::split::NODES[lost])
+                .try_create()
+                .and_then(|probe| probe.delete())
+                .ok()
         });
     }
 }

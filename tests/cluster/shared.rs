@@ -50,8 +50,11 @@ pub fn a_pod_moves_between_nodes_and_fails_over_from_a_killed_one(cluster: &mut 
     assert_eq!(cluster.exec("third", "cat /data/log"), "first\nsecond");
 
     let volume = cluster.volume_of("data")["metadata"]["name"].clone();
-    let said =
-        cluster.follow("shared-pools#When a node fails", 1, &[("NODE", "node-b"), ("PV", volume.as_str().unwrap())]);
+    let said = cluster.follow(
+        "shared-pools#When a node fails",
+        1,
+        &[("NODE", "node-b"), ("PV", volume.as_str().unwrap())],
+    );
     assert!(said.contains("does not hold"), "{said}");
 
     cluster.nodes[1].boot_with(mount);

@@ -14,7 +14,16 @@ const SNAPSHOTS: &str = "/apis/snapshot.storage.k8s.io/v1/namespaces/default/vol
 fn add_snapshot_support(cluster: &mut Kubernetes) {
     let project = Path::new(env!("CARGO_MANIFEST_DIR"));
     let module = "github.com/kubernetes-csi/external-snapshotter/client/v8";
-    let folder = sh!("go", "-C", project.join("tests/tools/sidecars"), "list", "-m", "-f", "{{.Dir}}", module);
+    let folder = sh!(
+        "go",
+        "-C",
+        project.join("tests/tools/sidecars"),
+        "list",
+        "-m",
+        "-f",
+        "{{.Dir}}",
+        module
+    );
     cluster.kubectl(&["create", "--kustomize", &format!("{folder}/config/crd")]);
     cluster.kubectl(&["wait", "--for=condition=Established", "crd", "--all"]);
     cluster.hub.spawn(
@@ -25,20 +34,29 @@ fn add_snapshot_support(cluster: &mut Kubernetes) {
 }
 
 fn restored(name: &str, snapshot: &str) -> Value {
-    let source = json!({"apiGroup": "snapshot.storage.k8s.io", "kind": "VolumeSnapshot", "name": snapshot});
+    let source =
+        json!({"apiGroup": "snapshot.storage.k8s.io", "kind": "VolumeSnapshot", "name": snapshot});
     with(claim(name, "bowline", "500Mi"), "spec/dataSource", source)
 }
 
 pub fn snapshots_and_clones_are_restored_on_the_other_node(cluster: &mut Kubernetes) {
     add_snapshot_support(cluster);
-    let labelled = |name| with(claim(name, "bowline", "300Mi"), "metadata/labels", json!({"app": "database"}));
-    cluster.create([labelled("data"), pod("data", "data", "node-a"), labelled("log"), pod("log", "log", "node-b")]);
+    let labelled =
+        |name| with(claim(name, "bowline", "300Mi"), "metadata/labels", json!({"app": "database"}));
+    cluster.create([
+        labelled("data"),
+        pod("data", "data", "node-a"),
+        labelled("log"),
+        pod("log", "log", "node-b"),
+    ]);
     cluster.exec("data", "echo before >/data/file");
     cluster.exec("log", "echo logged >/data/file");
 
     // The manual's own snapshot, group snapshot and restore.
     crate::rig::manual::blocks("snapshots", "yaml").iter().for_each(|block| cluster.apply(block));
-    cluster.wait_for(&format!("{SNAPSHOTS}/data-monday"), |snapshot| snapshot["status"]["readyToUse"] == true);
+    cluster.wait_for(&format!("{SNAPSHOTS}/data-monday"), |snapshot| {
+        snapshot["status"]["readyToUse"] == true
+    });
     let group = "/apis/groupsnapshot.storage.k8s.io/v1/namespaces/default/volumegroupsnapshots/database-monday";
     cluster.wait_for(group, |group| group["status"]["readyToUse"] == true);
     let of_log = crate::rig::eventually("the group's member", || {
@@ -62,7 +80,11 @@ pub fn snapshots_and_clones_are_restored_on_the_other_node(cluster: &mut Kuberne
     cluster.create([
         pod("data-restored", "data-restored", "node-b"),
         with(restored("backup", "data-monday"), "spec/accessModes", json!(["ReadOnlyMany"])),
-        with(pod("backup", "backup", "node-a"), "spec/volumes/0/persistentVolumeClaim/readOnly", json!(true)),
+        with(
+            pod("backup", "backup", "node-a"),
+            "spec/volumes/0/persistentVolumeClaim/readOnly",
+            json!(true),
+        ),
         with(
             claim("clone", "bowline", "300Mi"),
             "spec/dataSource",
@@ -72,8 +94,12 @@ pub fn snapshots_and_clones_are_restored_on_the_other_node(cluster: &mut Kuberne
         restored("member", of_log["metadata"]["name"].as_str().unwrap()),
         pod("member", "member", "node-a"),
     ]);
-    for (name, content) in [("data-restored", "before"), ("backup", "before"), ("clone", "after"), ("member", "logged")]
-    {
+    for (name, content) in [
+        ("data-restored", "before"),
+        ("backup", "before"),
+        ("clone", "after"),
+        ("member", "logged"),
+    ] {
         assert_eq!(cluster.exec(name, "cat /data/file"), content, "{name}");
     }
     cluster.kubectl(&["delete", "volumegroupsnapshots", "--all", "--timeout=3m"]);

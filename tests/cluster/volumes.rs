@@ -31,22 +31,30 @@ pub fn every_kind_works_on_both_nodes(cluster: &mut Kubernetes) {
     for case @ (name, kind, _) in &cases {
         let claim = claim(name, if *kind == "ext4" { "ext4" } else { "bowline" }, "400Mi");
         cluster.create([
-            with(claim, "spec/volumeMode", json!(if *kind == "raw" { "Block" } else { "Filesystem" })),
+            with(
+                claim,
+                "spec/volumeMode",
+                json!(if *kind == "raw" { "Block" } else { "Filesystem" }),
+            ),
             pod_of(case),
         ]);
     }
     for (name, kind, _) in &cases {
-        let mounts = cluster.exec(name, &format!("echo {name} | dd of={} conv=fsync; cat /proc/mounts", place(*kind)));
+        let mounts = cluster.exec(
+            name,
+            &format!("echo {name} | dd of={} conv=fsync; cat /proc/mounts", place(*kind)),
+        );
         assert!(*kind == "raw" || mounts.contains(&format!(" /data {kind} rw")), "{mounts}");
     }
 
     let attachments = cluster.items(ATTACHMENTS);
     assert_eq!(attachments.len(), cases.len());
     for attachment in attachments {
-        let node = cluster.nodes.iter().find(|node| attachment["spec"]["nodeName"] == *node.name).unwrap();
-        assert!(
-            node.devices().contains(&attachment["status"]["attachmentMetadata"]["devicePath"].as_str().unwrap().into())
-        );
+        let node =
+            cluster.nodes.iter().find(|node| attachment["spec"]["nodeName"] == *node.name).unwrap();
+        assert!(node.devices().contains(
+            &attachment["status"]["attachmentMetadata"]["devicePath"].as_str().unwrap().into()
+        ));
     }
 
     cluster.kubectl(&["delete", "pods", "--all"]);
@@ -61,11 +69,14 @@ pub fn every_kind_works_on_both_nodes(cluster: &mut Kubernetes) {
 pub fn pods_get_what_their_specs_ask_for(cluster: &mut Kubernetes) {
     let small = |name, class| claim(name, class, "300Mi");
     let read_only = |pod| with(pod, "spec/volumes/0/persistentVolumeClaim/readOnly", json!(true));
-    let template =
-        json!({"name": "data", "ephemeral": {"volumeClaimTemplate": {"spec": small("", "bowline")["spec"]}}});
+    let template = json!({"name": "data", "ephemeral": {"volumeClaimTemplate": {"spec": small("", "bowline")["spec"]}}});
     cluster.create([
         small("shared", "tuned"),
-        with(pod("grouped", "shared", ""), "spec/securityContext", json!({"runAsUser": 1000, "fsGroup": 2000})),
+        with(
+            pod("grouped", "shared", ""),
+            "spec/securityContext",
+            json!({"runAsUser": 1000, "fsGroup": 2000}),
+        ),
         with(small("device", "bowline"), "spec/volumeMode", json!("Block")),
         read_only(raw(pod("device-reader", "device", ""))),
         with(small("single", "bowline"), "spec/accessModes", json!(["ReadWriteOncePod"])),
@@ -76,7 +87,10 @@ pub fn pods_get_what_their_specs_ask_for(cluster: &mut Kubernetes) {
     ]);
 
     assert_eq!(
-        cluster.exec("grouped", "mkdir /data/sub; echo kept >/data/sub/file; stat -c %g /data/sub/file"),
+        cluster.exec(
+            "grouped",
+            "mkdir /data/sub; echo kept >/data/sub/file; stat -c %g /data/sub/file"
+        ),
         "2000"
     );
     let mount = cluster.exec("grouped", "grep /data /proc/mounts");
@@ -89,11 +103,15 @@ pub fn pods_get_what_their_specs_ask_for(cluster: &mut Kubernetes) {
     ]);
     assert_eq!(cluster.exec("sub", "cat /data/file"), "kept");
     assert!(
-        cluster.exec("reader", "cat /data/sub/file; touch /data/new 2>&1 || true").ends_with("Read-only file system")
+        cluster
+            .exec("reader", "cat /data/sub/file; touch /data/new 2>&1 || true")
+            .ends_with("Read-only file system")
     );
     assert_eq!(
-        cluster
-            .exec("device-reader", "head -c1 /dev/data | wc -c; echo x | dd of=/dev/data conv=fsync || echo refused"),
+        cluster.exec(
+            "device-reader",
+            "head -c1 /dev/data | wc -c; echo x | dd of=/dev/data conv=fsync || echo refused"
+        ),
         "1\nrefused"
     );
     assert_eq!(cluster.exec("ephemeral", "echo brief >/data/file; cat /data/file"), "brief");
@@ -108,15 +126,32 @@ pub fn claims_grow_report_usage_and_go_where_there_is_room(cluster: &mut Kuberne
     cluster.create([claim("early", "early", "100Mi")]);
     assert!(cluster.volume_of("early")["spec"]["nodeAffinity"].to_string().contains("node-a"));
 
-    cluster.create([claim("growing", "bowline", "300Mi"), super::failures::writer("growing", "node-a")]);
+    cluster.create([
+        claim("growing", "bowline", "300Mi"),
+        super::failures::writer("growing", "node-a"),
+    ]);
     cluster.exec("growing", "dd if=/dev/zero of=/data/large bs=1M count=100 conv=fsync");
-    cluster.kubectl(&["patch", "pvc", "growing", "-p", r#"{"spec": {"resources": {"requests": {"storage": "1G"}}}}"#]);
-    cluster.wait_for(&format!("{CLAIMS}/growing"), |claim| claim["status"]["capacity"]["storage"] == "1G");
+    cluster.kubectl(&[
+        "patch",
+        "pvc",
+        "growing",
+        "-p",
+        r#"{"spec": {"resources": {"requests": {"storage": "1G"}}}}"#,
+    ]);
+    cluster.wait_for(&format!("{CLAIMS}/growing"), |claim| {
+        claim["status"]["capacity"]["storage"] == "1G"
+    });
     eventually("kubelet to report the usage", || {
         let summary = cluster.get("/api/v1/nodes/node-a/proxy/stats/summary")?;
-        let usage = &summary["pods"].as_array()?.iter().find(|pod| pod["podRef"]["name"] == "growing")?["volume"][0];
+        let usage = &summary["pods"]
+            .as_array()?
+            .iter()
+            .find(|pod| pod["podRef"]["name"] == "growing")?["volume"][0];
         let is_grown = (850 * MIB..954 * MIB).contains(&usage["capacityBytes"].as_u64()?);
-        (is_grown && usage["usedBytes"].as_u64()? >= 100 * MIB && usage["inodesUsed"].as_u64()? >= 3).then_some(())
+        (is_grown
+            && usage["usedBytes"].as_u64()? >= 100 * MIB
+            && usage["inodesUsed"].as_u64()? >= 3)
+            .then_some(())
     });
     super::failures::assert_still_writing(cluster, "growing");
     assert_eq!(cluster.items(PODS).len(), 2);

@@ -1,4 +1,5 @@
-//! Room stays as it was promised on volumes with scattered writes, and a snapshot's cost ends with it.
+//! Room stays as it was promised on volumes with scattered writes, and a snapshot's cost ends with
+//! it.
 
 use std::fs;
 
@@ -27,7 +28,8 @@ fn scattered_blocks_that_a_snapshot_shares_can_be_rewritten_on_a_full_xfs_pool()
 
 #[test]
 fn thin_neighbours_cannot_take_the_blocks_that_a_thick_volumes_extent_map_needs() {
-    // What xfs keeps for itself lasts for some 4 GiB of such writes. Here it is made to last for next to none.
+    // What xfs keeps for itself lasts for some 4 GiB of such writes. Here it is made to last for
+    // next to none.
     for filesystem in ["xfs", "ext4"] {
         let rig = Rig::on_fast_disk(filesystem, 600 * MIB, &["--reserve=16Mi"]);
         if filesystem == "xfs" {
@@ -50,11 +52,15 @@ fn an_xfs_pool_holds_the_room_for_large_extent_maps_and_gives_it_back() {
         let answer = sh!("xfs_io", "-x", "-c", "resblks", rig.pool);
         answer.split_whitespace().find_map(|word| word.parse::<u64>().ok()).unwrap() * BLOCK
     };
-    let (at_first, room) = (held(), rig.room(&[]));
+    let at_first = held();
+    let room = rig.room(&[]);
     let volume = rig.claim("large").kind("raw").size(64 * GIB).create();
     // Sixteen bytes for each block, in map blocks that are half full.
     assert!(held() >= 64 * GIB / BLOCK * 32);
-    assert!(rig.room(&[]).abs_diff(room - 64 * GIB) <= 2 * MIB, "what is held must not count twice");
+    assert!(
+        rig.room(&[]).abs_diff(room - 64 * GIB) <= 2 * MIB,
+        "what is held must not count twice"
+    );
     volume.delete().unwrap();
     assert_eq!(held(), at_first);
 }
@@ -62,25 +68,36 @@ fn an_xfs_pool_holds_the_room_for_large_extent_maps_and_gives_it_back() {
 #[test]
 fn a_pool_of_fragmented_clones_reports_its_room_while_it_is_being_measured() {
     let mut rig = Rig::on_fast_disk("xfs", 4 * GIB, &[]);
-    let volume = rig.claim("old").kind("raw").thin().with("sectorSize", "4096").size(256 * MIB).up();
+    let volume =
+        rig.claim("old").kind("raw").thin().with("sectorSize", "4096").size(256 * MIB).up();
     volume.scatter(1, &every_other_block(volume.size)).unwrap();
     volume.down();
     for index in 0..3 {
-        rig.claim(&index.to_string()).kind("raw").thin().size(volume.size).from(&volume.id).create();
+        rig.claim(&index.to_string())
+            .kind("raw")
+            .thin()
+            .size(volume.size)
+            .from(&volume.id)
+            .create();
     }
-    // Each request for the next few extents takes so long that a walk of them all would outlast any report.
+    // Each request for the next few extents takes so long that a walk of them all would outlast any
+    // report.
     rig.server.launcher = slowed("ioctl", "20ms");
     rig.server.restart();
     for _ in 0..3 {
         assert!(rig.room(&[]) > GIB && rig.room(THIN) > GIB);
-        assert_eq!(rig.server.json(&["pools", "--output=json"])[0]["ailment"], serde_json::Value::Null);
+        assert_eq!(
+            rig.server.json(&["pools", "--output=json"])[0]["ailment"],
+            serde_json::Value::Null
+        );
     }
 }
 
 /// Options for a server's launcher that delay each of these system calls.
 fn slowed(calls: &str, delay: &str) -> Vec<String> {
-    let words =
-        format!("strace -DD -f -qq -o /dev/null --seccomp-bpf -e trace={calls} -e inject={calls}:delay_enter={delay}");
+    let words = format!(
+        "strace -DD -f -qq -o /dev/null --seccomp-bpf -e trace={calls} -e inject={calls}:delay_enter={delay}"
+    );
     words.split(' ').map(String::from).collect()
 }
 
@@ -101,7 +118,9 @@ fn kept_volumes_expire_though_reading_all_their_records_takes_long() {
     *rig.server.arguments.last_mut().unwrap() = "--keep-deleted=1s".into();
     rig.server.launcher = slowed("read", "15ms");
     rig.server.restart();
-    eventually("the first of them to expire", || (crate::rig::names_in(&images).len() < 120).then_some(()));
+    eventually("the first of them to expire", || {
+        (crate::rig::names_in(&images).len() < 120).then_some(())
+    });
     rig.server.kill();
 }
 
@@ -170,7 +189,11 @@ fn the_room_of_a_deleted_volume_on_btrfs_can_be_had_at_once() {
     let size = rig.room(&[]) * 3 / 4;
     for index in 0..3 {
         let volume = rig.claim(&index.to_string()).kind("raw").size(size).create();
-        refused(rig.claim("second").kind("raw").size(size).try_create(), Code::ResourceExhausted, "has room for");
+        refused(
+            rig.claim("second").kind("raw").size(size).try_create(),
+            Code::ResourceExhausted,
+            "has room for",
+        );
         volume.delete().unwrap();
     }
 }
@@ -200,7 +223,8 @@ fn blocks_that_were_replaced_under_a_btrfs_snapshot_come_back_while_the_volume_i
         (free_space(&rig.pool) > free - 32 * MIB).then_some(())
     });
     for seed in 1..=round {
-        let blocks = (0..).zip(&seeds).filter(|(_, last)| **last == Some(seed)).map(|(block, _)| block);
+        let blocks =
+            (0..).zip(&seeds).filter(|(_, last)| **last == Some(seed)).map(|(block, _)| block);
         volume.assert_scattered(seed, &Vec::from_iter(blocks));
     }
     assert!(rig.allocated(&volume) >= volume.size);
@@ -213,7 +237,11 @@ fn an_xfs_pool_that_was_filled_without_room_for_maps_keeps_its_free_space() {
     rig.claim("large").kind("raw").size(64 * GIB).create();
     rig.server.stop();
     sh!("xfs_io", "-x", "-c", "resblks 8192", rig.pool);
-    sh!("fallocate", format!("--length={}", free_space(&rig.pool) - 200 * MIB), rig.pool.join("filler"));
+    sh!(
+        "fallocate",
+        format!("--length={}", free_space(&rig.pool) - 200 * MIB),
+        rig.pool.join("filler")
+    );
     rig.server.restart();
     assert!(free_space(&rig.pool) >= 99 * MIB);
     thin.write(1).unwrap();

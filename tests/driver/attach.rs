@@ -11,13 +11,22 @@ use crate::rig::{Code, KINDS, MIB, NODE, Rig, Volume, eventually, refused};
 use crate::{cmd, sh};
 
 pub fn attribute(device: &Path, name: &str) -> String {
-    fs::read_to_string(Path::new("/sys/block").join(device.file_name().unwrap()).join(name)).unwrap().trim().into()
+    fs::read_to_string(Path::new("/sys/block").join(device.file_name().unwrap()).join(name))
+        .unwrap()
+        .trim()
+        .into()
 }
 
 /// The open image, if its lock could be had.
 fn lock(image: &Path) -> Option<File> {
     let file = File::options().write(true).open(image).unwrap();
-    let whole = libc::flock { l_type: libc::F_WRLCK.try_into().unwrap(), l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
+    let whole = libc::flock {
+        l_type: libc::F_WRLCK.try_into().unwrap(),
+        l_whence: 0,
+        l_start: 0,
+        l_len: 0,
+        l_pid: 0,
+    };
     fcntl(&file, FcntlArg::F_OFD_SETLK(&whole)).ok().map(|_| file)
 }
 
@@ -31,7 +40,10 @@ fn attach_maps_the_image_with_direct_io_and_the_chosen_sector_size() {
         let volume = asked.map_or(claim.clone(), |size| claim.with("sectorSize", size)).create();
         let device = volume.attach().unwrap();
         assert_eq!(Path::new(&attribute(&device, "loop/backing_file")), rig.image(&volume));
-        assert_eq!([attribute(&device, "loop/dio"), attribute(&device, "queue/logical_block_size")], ["1", sectors]);
+        assert_eq!(
+            [attribute(&device, "loop/dio"), attribute(&device, "queue/logical_block_size")],
+            ["1", sectors]
+        );
         assert_eq!(volume.get().unwrap().1, [NODE]);
         volume.detach().unwrap();
         assert_eq!(volume.get().unwrap().1, [""; 0]);
@@ -78,9 +90,11 @@ fn a_different_attachment_or_a_deletion_is_refused() {
 #[test]
 fn the_attach_limit_holds_across_restarts_and_races() {
     let mut rig = Rig::with(&["--max-volumes=3"]);
-    let volumes: Vec<_> = (0..8).map(|index| rig.claim(&index.to_string()).kind("raw").size(MIB).create()).collect();
+    let volumes: Vec<_> =
+        (0..8).map(|index| rig.claim(&index.to_string()).kind("raw").size(MIB).create()).collect();
     let attached: Vec<_> = std::thread::scope(|scope| {
-        let attempts: Vec<_> = volumes.iter().map(|volume| scope.spawn(|| volume.attach().is_ok())).collect();
+        let attempts: Vec<_> =
+            volumes.iter().map(|volume| scope.spawn(|| volume.attach().is_ok())).collect();
         attempts.into_iter().map(|attempt| attempt.join().unwrap()).collect()
     });
     assert_eq!(attached.iter().filter(|attached| **attached).count(), 3);
@@ -123,7 +137,13 @@ fn a_blank_or_unclean_filesystem_can_be_attached_read_only() {
     let rig = Rig::new();
     for kind in ["xfs", "ext4"] {
         let volume = rig.claim(kind).kind(kind).create();
-        let read_only = || volume.attach_as(true).and_then(|_| volume.stage()).and_then(|()| volume.publish()).unwrap();
+        let read_only = || {
+            volume
+                .attach_as(true)
+                .and_then(|_| volume.stage())
+                .and_then(|()| volume.publish())
+                .unwrap()
+        };
         read_only();
         assert_eq!(volume.target.read_dir().unwrap().count(), 0);
         volume.down();
@@ -160,7 +180,11 @@ fn detach_names_a_mount_in_another_namespace() {
     });
     volume.unpublish().unwrap();
     volume.unstage().unwrap();
-    refused(volume.detach(), Code::FailedPrecondition, &format!("namespace of process {} (cat)", other.id()));
+    refused(
+        volume.detach(),
+        Code::FailedPrecondition,
+        &format!("namespace of process {} (cat)", other.id()),
+    );
     assert_eq!(volume.get().unwrap().1, [NODE]);
 
     // This is what kubelet does next, and it frees the stray copy.
@@ -178,7 +202,10 @@ fn detach_names_a_process_and_leaves_the_device_as_it_was() {
     let holder = File::open(&device).unwrap();
     refused(volume.detach(), Code::FailedPrecondition, &format!("process {}", std::process::id()));
     drop(holder);
-    assert_eq!([attribute(&device, "loop/autoclear"), attribute(&device, "queue/discard_max_bytes")], ["0", "0"]);
+    assert_eq!(
+        [attribute(&device, "loop/autoclear"), attribute(&device, "queue/discard_max_bytes")],
+        ["0", "0"]
+    );
 
     let upper = sh!("losetup", "--find", "--show", device);
     refused(volume.detach(), Code::FailedPrecondition, &format!("{upper}, which is stacked on it"));

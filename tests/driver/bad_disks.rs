@@ -1,4 +1,5 @@
-//! A bad disk gives a clear error and bad health, harms no other pool, and is well again once it is mended.
+//! A bad disk gives a clear error and bad health, harms no other pool, and is well again once it is
+//! mended.
 
 use std::fs;
 use std::time::Duration;
@@ -10,16 +11,21 @@ use crate::{call, sh};
 
 /// The reason that the volume is unwell, on which the controller and the node must agree.
 fn health(volume: &Volume) -> String {
-    let request = ControllerGetVolumeHealthRequest { volume_id: volume.id.clone(), ..Default::default() };
-    let controllers = call!(volume.controller, controller.controller_get_volume_health(request)).unwrap().volume_health;
-    let reason = controllers.unwrap().health_statuses.pop().map(|entry| entry.reason).unwrap_or_default();
+    let request =
+        ControllerGetVolumeHealthRequest { volume_id: volume.id.clone(), ..Default::default() };
+    let controllers = call!(volume.controller, controller.controller_get_volume_health(request))
+        .unwrap()
+        .volume_health;
+    let reason =
+        controllers.unwrap().health_statuses.pop().map(|entry| entry.reason).unwrap_or_default();
     assert_eq!(reason, volume.condition());
     reason
 }
 
 fn pool_health(rig: &Rig) -> Vec<String> {
-    let entries =
-        call!(rig, node.node_get_storage_health(NodeGetStorageHealthRequest::default())).unwrap().backend_health;
+    let entries = call!(rig, node.node_get_storage_health(NodeGetStorageHealthRequest::default()))
+        .unwrap()
+        .backend_health;
     entries.into_iter().map(|entry| entry.reason).collect()
 }
 
@@ -40,8 +46,8 @@ fn assert_the_good_pool_works(rig: &Rig) {
 fn something_else_fills_the_disk() {
     for filesystem in ["xfs", "ext4"] {
         let rig = with_a_good_pool_beside(filesystem);
-        let [thick, thin] =
-            [rig.claim("thick"), rig.claim("thin").thin()].map(|claim| claim.kind("raw").size(64 * MIB).up());
+        let [thick, thin] = [rig.claim("thick"), rig.claim("thin").thin()]
+            .map(|claim| claim.kind("raw").size(64 * MIB).up());
         let filler = rig.sandbox.fill(&rig.pool);
         assert_eq!(
             [health(&thick), health(&thin), pool_health(&rig).concat()],
@@ -53,7 +59,9 @@ fn something_else_fills_the_disk() {
         assert_the_good_pool_works(&rig);
 
         fs::remove_file(filler).unwrap();
-        eventually("health", || (pool_health(&rig).is_empty() && health(&thin).is_empty()).then_some(()));
+        eventually("health", || {
+            (pool_health(&rig).is_empty() && health(&thin).is_empty()).then_some(())
+        });
         thin.write(1).unwrap();
     }
 }
@@ -64,7 +72,11 @@ fn thin_volumes_reach_the_reserve() {
     let volume = rig.claim("one").kind("raw").thin().up();
     write_synced(&volume.target, &noise(1, rig.room(&[]) + 80 * MIB)).unwrap();
     assert_eq!([health(&volume), pool_health(&rig).concat()], ["PoolShortOfSpace"; 2]);
-    refused(rig.claim("two").thin().size(MIB).try_create(), Code::ResourceExhausted, "has room for 0 B");
+    refused(
+        rig.claim("two").thin().size(MIB).try_create(),
+        Code::ResourceExhausted,
+        "has room for 0 B",
+    );
     refused(volume.expand(GIB), Code::OutOfRange, "has room for 0 B");
     sh!("blkdiscard", "--force", volume.target);
     eventually("health", || health(&volume).is_empty().then_some(()));
@@ -80,7 +92,9 @@ fn the_pool_turns_read_only() {
         if restarts {
             rig.server.restart();
         }
-        for outcome in [volume.attach().map(drop), volume.delete(), rig.claim("two").try_create().map(drop)] {
+        for outcome in
+            [volume.attach().map(drop), volume.delete(), rig.claim("two").try_create().map(drop)]
+        {
             refused(outcome, Code::Unavailable, "Read-only file system");
         }
         assert_eq!([health(&volume), pool_health(&rig).concat()], ["PoolOutOfReach"; 2]);
@@ -138,9 +152,11 @@ fn a_record_is_cut_short_or_an_image_is_short_or_missing() {
     let rig = Rig::new();
     let [volume, other] = ["one", "other"].map(|name| rig.claim(name).size(16 * MIB).create());
     let aside = rig.sandbox.path("aside");
-    for (extension, stand_in, reason) in
-        [("json", Some("{\"form"), "RecordDamaged"), ("img", Some(""), "ImageShort"), ("img", None, "ImageMissing")]
-    {
+    for (extension, stand_in, reason) in [
+        ("json", Some("{\"form"), "RecordDamaged"),
+        ("img", Some(""), "ImageShort"),
+        ("img", None, "ImageMissing"),
+    ] {
         let path = rig.file(&volume, extension);
         fs::rename(&path, &aside).unwrap();
         stand_in.into_iter().for_each(|text| fs::write(&path, text).unwrap());
@@ -188,7 +204,11 @@ fn a_filesystem_that_met_errors_and_a_device_without_direct_io_are_unwell() {
     let rig = Rig::on_disk("ext4", 2 * GIB, &[]);
     let [ext4, btrfs] = ["ext4", "btrfs"].map(|kind| rig.claim(kind).kind(kind).up());
     let device = ext4.attach().unwrap();
-    fs::write(format!("/sys/fs/ext4/{}/trigger_fs_error", device.file_name().unwrap().display()), "test").unwrap();
+    fs::write(
+        format!("/sys/fs/ext4/{}/trigger_fs_error", device.file_name().unwrap().display()),
+        "test",
+    )
+    .unwrap();
     eventually("the error to be recorded", || (health(&ext4) == "FilesystemErrors").then_some(()));
     let device = btrfs.attach().unwrap();
     sh!("losetup", "--direct-io=off", device);

@@ -18,7 +18,11 @@ fn text() -> impl Strategy<Value = String> {
 
 fn scrambled_case(word: &str, mask: u32) -> String {
     let flip = |(index, letter): (usize, char)| {
-        if mask >> (index % 32) & 1 == 1 { letter.to_ascii_uppercase() } else { letter.to_ascii_lowercase() }
+        if mask >> (index % 32) & 1 == 1 {
+            letter.to_ascii_uppercase()
+        } else {
+            letter.to_ascii_lowercase()
+        }
     };
     word.chars().enumerate().map(flip).collect()
 }
@@ -83,8 +87,11 @@ fn the_server_answers_any_text_in_any_field_and_touches_nothing_else() {
     let volume = rig.claim("real").size(16 * MIB).up();
     let around = || [names_in(rig.sandbox.root()), names_in(&rig.pool)];
     let before = around();
-    let mut runner =
-        TestRunner::new(ProptestConfig { failure_persistence: None, cases: 150, ..ProptestConfig::default() });
+    let mut runner = TestRunner::new(ProptestConfig {
+        failure_persistence: None,
+        cases: 150,
+        ..ProptestConfig::default()
+    });
     let outcome = runner.run(&(text(), text()), |(one, other)| {
         let fake = Volume { id: one.clone(), node_id: other.clone(), ..volume.clone() };
         let claim = rig.claim(&one).size(16 * MIB);
@@ -95,11 +102,18 @@ fn the_server_answers_any_text_in_any_field_and_touches_nothing_else() {
             rig.list_page(1, &one).map(drop),
             rig.capacity(&[("pool", &one)]).map(drop),
             claim.clone().with(&other, &one).try_create().and_then(|made| made.delete()),
-            claim.clone().with("mkfsOptions", &format!("-L {other}")).try_create().and_then(|made| made.delete()),
+            claim
+                .clone()
+                .with("mkfsOptions", &format!("-L {other}"))
+                .try_create()
+                .and_then(|made| made.delete()),
             claim.from(&other).try_create().map(drop),
         ];
         for status in outcomes.into_iter().filter_map(Result::err) {
-            prop_assert!(matches!(status.code(), Code::InvalidArgument | Code::NotFound | Code::Aborted), "{status}");
+            prop_assert!(
+                matches!(status.code(), Code::InvalidArgument | Code::NotFound | Code::Aborted),
+                "{status}"
+            );
         }
         Ok(())
     });
@@ -107,5 +121,8 @@ fn the_server_answers_any_text_in_any_field_and_touches_nothing_else() {
     assert_eq!(around(), before);
     volume.remove();
     rig.assert_nothing_left();
-    assert!(rig.server.log().lines().all(|line| line.starts_with("20")), "some text broke out of its log line");
+    assert!(
+        rig.server.log().lines().all(|line| line.starts_with("20")),
+        "some text broke out of its log line"
+    );
 }

@@ -33,7 +33,11 @@ fn a_pool_on_cephfs_promises_no_more_than_its_quota_and_its_largest_file() {
 fn serve(sandbox: &Sandbox, pool: &Path) -> Server {
     let name = pool.file_name().unwrap().to_str().unwrap();
     let pool = format!("--shared-pool=default={}", pool.display());
-    Server::start(sandbox, name, &["serve", "--node-id", NODE, &pool, &format!("--reserve={}Mi", RESERVE / MIB)])
+    Server::start(
+        sandbox,
+        name,
+        &["serve", "--node-id", NODE, &pool, &format!("--reserve={}Mi", RESERVE / MIB)],
+    )
 }
 
 fn a_volume_lives(sandbox: &Sandbox, pool: &Path) {
@@ -60,7 +64,11 @@ fn the_quota_is_kept(sandbox: &Sandbox, limited: &Path, pool: &Path) {
 
     for provisioning in ["thick", "thin"] {
         let offered = server.csi.room(&[("provisioning", provisioning)]);
-        assert!(offered <= QUOTA - RESERVE, "{} MiB are offered to {provisioning} volumes", offered / MIB);
+        assert!(
+            offered <= QUOTA - RESERVE,
+            "{} MiB are offered to {provisioning} volumes",
+            offered / MIB
+        );
         let claim = |name: &str| {
             let claim = Claim::new(&server.csi, sandbox, &format!("{provisioning}-{name}"));
             claim.kind("raw").size(SIZE).with("provisioning", provisioning)
@@ -102,7 +110,11 @@ fn the_largest_file_is_kept(sandbox: &Sandbox, pool: &Path) {
     let server = serve(sandbox, pool);
     let claim = |name, size| Claim::new(&server.csi, sandbox, name).kind("raw").size(size);
     let largest = server.csi.capacity(&[]).unwrap().maximum_volume_size.unwrap().cast_unsigned();
-    assert!((MAX_FILE_SIZE / 2..=MAX_FILE_SIZE).contains(&largest), "the largest volume is {} MiB", largest / MIB);
+    assert!(
+        (MAX_FILE_SIZE / 2..=MAX_FILE_SIZE).contains(&largest),
+        "the largest volume is {} MiB",
+        largest / MIB
+    );
 
     let volume = claim("largest", largest).up();
     assert_eq!(volume.visible_size(), largest);

@@ -55,7 +55,10 @@ fn listings_cover_every_node_and_say_what_they_leave_out() {
 
     split.nodes[1].kill();
     let partial = split.command(&["volumes"]).unwrap_err();
-    assert!(partial.contains(&used.id) && partial.contains(r#"on node "node-b" is left out"#), "{partial}");
+    assert!(
+        partial.contains(&used.id) && partial.contains(r#"on node "node-b" is left out"#),
+        "{partial}"
+    );
     assert!(row(&split.command(&["pools"]).unwrap(), "node-b").contains(&"PoolOutOfReach"));
     assert!(split.command(&["repair", "shop/data"]).unwrap_err().contains("name it by its id"));
     assert!(split.command(&["check"]).unwrap_err().contains("cannot be checked"));
@@ -69,28 +72,41 @@ fn a_shared_pools_volumes_are_listed_once_and_each_node_is_tried() {
     volume.up();
     split.claim("idle").size(16 * MIB).create();
     let listed = split.controller.json(&["volumes", "-ojson"]);
-    let states: Vec<_> =
-        listed.as_array().unwrap().iter().map(|entry| json!([entry["state"], entry["node"]])).collect();
+    let states: Vec<_> = listed
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|entry| json!([entry["state"], entry["node"]]))
+        .collect();
     assert_eq!(states, [json!(["detached", null]), json!(["in use", "node-b"])]);
     assert_eq!(split.controller.json(&["pools", "-ojson"])[1]["fencing"], false);
     let report = split.command(&["doctor"]).unwrap();
-    assert!(report.matches("snapshotted and deleted").count() == 2 && report.contains("do not fence"), "{report}");
+    assert!(
+        report.matches("snapshotted and deleted").count() == 2 && report.contains("do not fence"),
+        "{report}"
+    );
 }
 
 #[test]
 fn doctor_names_the_fix_and_leaves_nothing_even_when_it_is_killed() {
     let sandbox = Sandbox::new();
     let away = format!("--pool=away={}", sandbox.path("away").display());
-    let mut rig = Rig::serving(sandbox.disk("pool", "ext4", GIB), sandbox, &[&away, "--require-mount=away"]);
+    let mut rig =
+        Rig::serving(sandbox.disk("pool", "ext4", GIB), sandbox, &[&away, "--require-mount=away"]);
     let report = rig.server.command(&["doctor"]).unwrap_err();
     assert_eq!(row(&report, "mount the pool's disk")[..2], ["fault", "node-a/away"]);
     assert_eq!(row(&report, "snapshotted and deleted")[..2], ["ok", "node-a/default"]);
     assert_eq!(row(&report, "no reflink")[0], "advice");
     rig.sandbox.disk("away", "xfs", GIB);
-    assert_eq!(rig.server.command(&["doctor"]).unwrap().matches("snapshotted and deleted").count(), 2);
+    assert_eq!(
+        rig.server.command(&["doctor"]).unwrap().matches("snapshotted and deleted").count(),
+        2
+    );
 
     rig.server.wrap_program("mkfs.xfs", "echo broken; exit 1");
-    assert!(rig.server.command(&["doctor"]).unwrap_err().contains("cannot be mounted: mkfs.xfs failed"));
+    assert!(
+        rig.server.command(&["doctor"]).unwrap_err().contains("cannot be mounted: mkfs.xfs failed")
+    );
     rig.assert_nothing_left();
     rig.server.environment.clear();
     for point in ["mount.attached", "cut.frozen"] {
@@ -100,7 +116,9 @@ fn doctor_names_the_fix_and_leaves_nothing_even_when_it_is_killed() {
         rig.server.restart();
         assert_eq!(rig.list().unwrap().len(), 0);
         let is_clear = || {
-            ["pool", "away"].iter().all(|pool| crate::rig::names_in(&rig.sandbox.path(pool).join("images")).is_empty())
+            ["pool", "away"]
+                .iter()
+                .all(|pool| crate::rig::names_in(&rig.sandbox.path(pool).join("images")).is_empty())
         };
         eventually("the trial to be cleared up", || is_clear().then_some(()));
         rig.assert_nothing_left();
@@ -110,13 +128,18 @@ fn doctor_names_the_fix_and_leaves_nothing_even_when_it_is_killed() {
 #[test]
 fn check_finds_a_stray_device_and_releases_it_only_on_a_word() {
     let rig = Rig::new();
-    let (volume, other) = (rig.claim("one").create(), rig.claim("other").up());
+    let volume = rig.claim("one").create();
+    let other = rig.claim("other").up();
     rig.server.command(&["check"]).unwrap();
     let device = sh!("losetup", "--find", "--show", rig.image(&volume));
     let found = rig.server.json(&["check", "-ojson"]);
-    assert_eq!([&found[0]["subject"], &found[1]], [&json!(format!("node-a:{device}")), &Value::Null]);
+    assert_eq!(
+        [&found[0]["subject"], &found[1]],
+        [&json!(format!("node-a:{device}")), &Value::Null]
+    );
 
-    let refusal = |words: &[&str]| rig.server.command(&[&["remove-orphan"], words].concat()).unwrap_err();
+    let refusal =
+        |words: &[&str]| rig.server.command(&[&["remove-orphan"], words].concat()).unwrap_err();
     assert!(refusal(&[&device]).contains("Add --yes"));
     assert!(refusal(&[other.attach().unwrap().to_str().unwrap(), "--yes"]).contains("not a stray"));
     assert!(refusal(&["one", "--yes"]).contains("without Kubernetes"));
@@ -137,14 +160,19 @@ fn the_folder_alone_is_enough() {
     let snapshot = volume.snapshot("monday").unwrap();
     rig.server.kill();
     let folder = format!("--folder={}", rig.pool.display());
-    assert!(rig.server.command(&["export", "pvc-1", "-", &folder]).unwrap_err().contains("is locked"));
+    assert!(
+        rig.server.command(&["export", "pvc-1", "-", &folder]).unwrap_err().contains("is locked")
+    );
     rig.sandbox.drop_volumes();
 
     let state = || sh!("find", rig.pool, "-printf", "%p %s %C@\n");
-    let (before, mut bash) = (state(), std::process::Command::new("bash"));
+    let before = state();
+    let mut bash = std::process::Command::new("bash");
     bash.current_dir(rig.sandbox.root());
-    let script =
-        format!(r#"bowline() {{ "$PROGRAM" "$@"; }}; {}"#, manual::blocks("recovery#With only the folder", "sh")[0]);
+    let script = format!(
+        r#"bowline() {{ "$PROGRAM" "$@"; }}; {}"#,
+        manual::blocks("recovery#With only the folder", "sh")[0]
+    );
     let program = program().canonicalize().unwrap();
     let variables = [
         ("PROGRAM", program.to_str().unwrap()),
@@ -154,7 +182,9 @@ fn the_folder_alone_is_enough() {
     ];
     let said = manual::follow(bash, &script, &variables);
     assert!(
-        [&volume.id, &snapshot, r#""PersistentVolumeClaim""#, r#""new""#].iter().all(|text| said.contains(*text)),
+        [&volume.id, &snapshot, r#""PersistentVolumeClaim""#, r#""new""#]
+            .iter()
+            .all(|text| said.contains(*text)),
         "{said}"
     );
     sh!("cmp", rig.image(&volume), rig.sandbox.path("data.img"));
@@ -167,16 +197,21 @@ fn bash_completes_commands_and_flags() {
     let complete = |words: &str| {
         let ask = format!("COMP_WORDS=({words}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))");
         let mut bash = std::process::Command::new("bash");
-        let call = r#"_bowline bowline "${COMP_WORDS[-1]}" "${COMP_WORDS[-2]}"; echo "${COMPREPLY[@]}""#;
+        let call =
+            r#"_bowline bowline "${COMP_WORDS[-1]}" "${COMP_WORDS[-2]}"; echo "${COMPREPLY[@]}""#;
         run(bash.arg("-c").arg(format!(r#"eval "$0"; {ask}; {call}"#)).arg(&script))
     };
-    assert_eq!([complete("bowline doc"), complete("bowline volumes --del")], ["doctor", "--deleted"]);
+    assert_eq!(
+        [complete("bowline doc"), complete("bowline volumes --del")],
+        ["doctor", "--deleted"]
+    );
 }
 
 #[test]
 fn the_messages_that_the_manual_explains_exist() {
     let page = fs::read_to_string(manual::folder().join("troubleshooting.md")).unwrap();
-    let messages: Vec<_> = page.lines().filter_map(|line| line.strip_prefix("| `")?.split("` |").next()).collect();
+    let messages: Vec<_> =
+        page.lines().filter_map(|line| line.strip_prefix("| `")?.split("` |").next()).collect();
     assert!(messages.len() > 10);
     for message in messages {
         assert!(cmd!("grep", "-qF", message, program()).status().unwrap().success(), "{message}");

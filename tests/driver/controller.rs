@@ -51,11 +51,23 @@ fn sizes_round_up_within_the_limit() {
         assert_eq!((volume.size, rig.image(&volume).metadata().unwrap().len()), (size, size));
         volume.remove();
     }
-    refused(rig.claim("a").kind("xfs").range(MIB, 100 * MIB).try_create(), Code::OutOfRange, "minimum for xfs");
-    refused(rig.claim("a").kind("raw").range(1, 8192).try_create(), Code::OutOfRange, "no volume is smaller");
+    refused(
+        rig.claim("a").kind("xfs").range(MIB, 100 * MIB).try_create(),
+        Code::OutOfRange,
+        "minimum for xfs",
+    );
+    refused(
+        rig.claim("a").kind("raw").range(1, 8192).try_create(),
+        Code::OutOfRange,
+        "no volume is smaller",
+    );
     refused(rig.claim("a").range(2 * GIB, GIB).try_create(), Code::InvalidArgument, "limit_bytes");
     refused(rig.claim("a").size(u64::MAX).try_create(), Code::InvalidArgument, "negative");
-    refused(rig.claim("a").thin().size(u64::MAX / 2).try_create(), Code::OutOfRange, "largest file");
+    refused(
+        rig.claim("a").thin().size(u64::MAX / 2).try_create(),
+        Code::OutOfRange,
+        "largest file",
+    );
     rig.assert_nothing_left();
 }
 
@@ -76,12 +88,16 @@ fn a_name_is_reused_only_by_a_compatible_request() {
 #[test]
 fn parameters_forgive_case_and_space_and_name_the_nearest_key() {
     let rig = Rig::new();
-    let sloppy = rig.claim("one").kind(" EXT4 ").with(" Provisioning", "THIN ").with("POOL", " Default");
-    let injected =
-        sloppy.with("csi.storage.k8s.io/pvc/name", "data").with("storage.kubernetes.io/csiProvisionerIdentity", "1");
+    let sloppy =
+        rig.claim("one").kind(" EXT4 ").with(" Provisioning", "THIN ").with("POOL", " Default");
+    let injected = sloppy
+        .with("csi.storage.k8s.io/pvc/name", "data")
+        .with("storage.kubernetes.io/csiProvisionerIdentity", "1");
     assert_eq!(injected.create().id, rig.claim("one").kind("ext4").thin().create().id);
 
-    let bad = |key, value, words| refused(rig.claim("two").with(key, value).try_create(), Code::InvalidArgument, words);
+    let bad = |key, value, words| {
+        refused(rig.claim("two").with(key, value).try_create(), Code::InvalidArgument, words)
+    };
     bad("provisoning", "thin", r#"did you mean "provisioning""#);
     bad("provisioning", "thinn", r#"did you mean "thin""#);
     bad("pool", "defualt", r#"did you mean "default""#);
@@ -89,9 +105,21 @@ fn parameters_forgive_case_and_space_and_name_the_nearest_key() {
     bad("fsType", "xfs", "csi.storage.k8s.io/fstype");
     bad("mkfsOptions", "-l logdev=/dev/sda", "logdev");
     bad("encrypted", "yes", "encrypted");
-    refused(rig.claim("two").thin().with("PROVISIONING", "thick").try_create(), Code::InvalidArgument, "twice");
-    refused(rig.claim("two").kind("ext3").try_create(), Code::InvalidArgument, r#"did you mean "ext4""#);
-    refused(rig.claim("two").mode(Mode::MultiNodeMultiWriter).try_create(), Code::InvalidArgument, "ReadWriteOnce");
+    refused(
+        rig.claim("two").thin().with("PROVISIONING", "thick").try_create(),
+        Code::InvalidArgument,
+        "twice",
+    );
+    refused(
+        rig.claim("two").kind("ext3").try_create(),
+        Code::InvalidArgument,
+        r#"did you mean "ext4""#,
+    );
+    refused(
+        rig.claim("two").mode(Mode::MultiNodeMultiWriter).try_create(),
+        Code::InvalidArgument,
+        "ReadWriteOnce",
+    );
     assert_eq!(rig.list().unwrap().len(), 1);
 }
 
@@ -116,14 +144,17 @@ fn names_and_ids_never_become_paths() {
 #[test]
 fn lists_page_through_deletions_and_restarts_and_report_holders() {
     let mut rig = Rig::new();
-    let volumes: Vec<_> = (0..7).map(|index| rig.claim(&index.to_string()).kind("raw").size(MIB).create()).collect();
+    let volumes: Vec<_> =
+        (0..7).map(|index| rig.claim(&index.to_string()).kind("raw").size(MIB).create()).collect();
     volumes[3].attach().unwrap();
     rig.reboot();
     assert_eq!(rig.list().unwrap()[&volumes[3].id], [NODE]);
     assert_eq!(rig.list().unwrap()[&volumes[2].id], [""; 0]);
     volumes[3].detach().unwrap();
 
-    let (mut seen, mut token, mut lengths) = (BTreeSet::new(), String::new(), Vec::new());
+    let mut seen = BTreeSet::new();
+    let mut token = String::new();
+    let mut lengths = Vec::new();
     loop {
         let page = rig.list_page(3, &token).unwrap();
         lengths.push(page.entries.len());
@@ -171,7 +202,8 @@ fn topology_names_this_node_and_no_other() {
     assert_eq!(rig.claim("here").size(MIB).on(NODE).create().node_id, NODE);
     refused(rig.claim("there").on("node-b").try_create(), Code::ResourceExhausted, "topology");
     let room_at = |node| {
-        let request = GetCapacityRequest { accessible_topology: Some(topology(node)), ..Default::default() };
+        let request =
+            GetCapacityRequest { accessible_topology: Some(topology(node)), ..Default::default() };
         call!(rig, controller.get_capacity(request)).unwrap().available_capacity
     };
     assert!(room_at(NODE) > 0);

@@ -28,7 +28,10 @@ fn rig() -> Rig {
 }
 
 fn mappings(volume: &Volume) -> usize {
-    crate::rig::names_in(Path::new("/dev/mapper")).iter().filter(|name| name.contains(&volume.id)).count()
+    crate::rig::names_in(Path::new("/dev/mapper"))
+        .iter()
+        .filter(|name| name.contains(&volume.id))
+        .count()
 }
 
 fn mark(volume: &Volume) {
@@ -37,20 +40,24 @@ fn mark(volume: &Volume) {
 
 #[track_caller]
 fn assert_marked(volume: &Volume) {
-    assert!(sh!("head", "-c", MARKER.len().to_string(), volume.data_path()) == MARKER, "{}", volume.kind);
+    assert!(
+        sh!("head", "-c", MARKER.len().to_string(), volume.data_path()) == MARKER,
+        "{}",
+        volume.kind
+    );
 }
 
 /// Whether any data in a file has this text.
 fn has(path: &Path, text: &str) -> bool {
     use std::os::unix::fs::FileExt;
     let file = fs::File::open(path).unwrap();
-    bowline_csi::block::extents::data_ranges(&file, 0..file.metadata().unwrap().len()).map(Result::unwrap).any(
-        |range| {
+    bowline_csi::block::extents::data_ranges(&file, 0..file.metadata().unwrap().len())
+        .map(Result::unwrap)
+        .any(|range| {
             let mut bytes = vec![0; (range.end - range.start).try_into().unwrap()];
             file.read_exact_at(&mut bytes, range.start).unwrap();
             memchr::memmem::find(&bytes, text.as_bytes()).is_some()
-        },
-    )
+        })
 }
 
 #[test]
@@ -58,7 +65,11 @@ fn has(path: &Path, text: &str) -> bool {
 fn every_kind_stays_encrypted_through_growth_copies_and_a_reboot() {
     let mut rig = rig();
     for kind in KINDS {
-        let (size, larger) = if matches!(kind, "ext4" | "raw") { (16 * MIB, 48 * MIB) } else { (300 * MIB, 400 * MIB) };
+        let (size, larger) = if matches!(kind, "ext4" | "raw") {
+            (16 * MIB, 48 * MIB)
+        } else {
+            (300 * MIB, 400 * MIB)
+        };
         let claim = |name| rig.claim(name).kind(kind).size(size).encrypted();
         let volume = claim("one").up();
         mark(&volume);
@@ -69,7 +80,11 @@ fn every_kind_stays_encrypted_through_growth_copies_and_a_reboot() {
             Code::InvalidArgument,
             "it is encrypted",
         );
-        let mode = if matches!(kind, "xfs" | "raw") { Mode::MultiNodeReaderOnly } else { Mode::SingleNodeWriter };
+        let mode = if matches!(kind, "xfs" | "raw") {
+            Mode::MultiNodeReaderOnly
+        } else {
+            Mode::SingleNodeWriter
+        };
         let copy = claim("copy").from(&snapshot).mode(mode).up();
         assert_marked(&copy);
         for id in [&volume.id, &snapshot] {
@@ -81,7 +96,10 @@ fn every_kind_stays_encrypted_through_growth_copies_and_a_reboot() {
         rig.server.restart();
         let reader = volume.for_pod("reader");
         reader.publish_as(true).unwrap();
-        assert_eq!(volume.expand(larger).and_then(|size| volume.expand_on_node(size)).unwrap(), larger);
+        assert_eq!(
+            volume.expand(larger).and_then(|size| volume.expand_on_node(size)).unwrap(),
+            larger
+        );
         assert!(
             reader.visible_size() > size
                 && reader.write(1).is_err()
@@ -117,12 +135,16 @@ fn only_the_passphrase_opens_it_and_it_can_be_changed_and_is_never_seen() {
     assert!(!has(&rig.image(&volume), MARKER) && has(&seen, "luksFormat"));
 
     let before = fs::read(rig.image(&volume)).unwrap();
-    for wrong in [&[("passphrase", "wrong")][..], &[("passphrase", "wrong"), ("previousPassphrase", "as wrong")]] {
+    for wrong in [
+        &[("passphrase", "wrong")][..],
+        &[("passphrase", "wrong"), ("previousPassphrase", "as wrong")],
+    ] {
         refused(volume.with_secrets(wrong).stage(), Code::InvalidArgument, "does not open");
     }
     assert!(fs::read(rig.image(&volume)).unwrap() == before && mappings(&volume) == 0);
 
-    let changing = volume.with_secrets(&[("passphrase", "the new one\n"), ("PreviousPassphrase", PASSPHRASE)]);
+    let changing =
+        volume.with_secrets(&[("passphrase", "the new one\n"), ("PreviousPassphrase", PASSPHRASE)]);
     for volume in [&changing, &changing, &volume.with_secrets(&[("Passphrase", "the new one")])] {
         volume.up();
         assert_marked(volume);
@@ -136,13 +158,19 @@ fn only_the_passphrase_opens_it_and_it_can_be_changed_and_is_never_seen() {
     fs::write(rig.sandbox.path("input"), "the new one\n").unwrap();
     repair.args(["repair", "one", "--passphrase-stdin", "--endpoint"]).arg(&rig.server.socket);
     assert!(
-        crate::rig::run(repair.stdin(fs::File::open(rig.sandbox.path("input")).unwrap())).contains("Nothing was wrong")
+        crate::rig::run(repair.stdin(fs::File::open(rig.sandbox.path("input")).unwrap()))
+            .contains("Nothing was wrong")
     );
     for secret in [PASSPHRASE, "the new one"] {
         assert!(
-            ![&seen, &rig.sandbox.path("server.log"), &rig.file(&volume, "json"), &rig.image(&volume)]
-                .iter()
-                .any(|file| has(file, secret))
+            ![
+                &seen,
+                &rig.sandbox.path("server.log"),
+                &rig.file(&volume, "json"),
+                &rig.image(&volume)
+            ]
+            .iter()
+            .any(|file| has(file, secret))
         );
     }
 
@@ -155,10 +183,18 @@ fn only_the_passphrase_opens_it_and_it_can_be_changed_and_is_never_seen() {
     fs::write(&key, "the new one").unwrap();
     assert!(
         !has(&file, MARKER)
-            && cmd!("cryptsetup", "open", "--test-passphrase", "-d", key, file).status().unwrap().success()
+            && cmd!("cryptsetup", "open", "--test-passphrase", "-d", key, file)
+                .status()
+                .unwrap()
+                .success()
     );
-    let list =
-        rig.server.json(&["import", file.to_str().unwrap(), "--claim=x", "--filesystem=ext4", "-pencrypted=true"]);
+    let list = rig.server.json(&[
+        "import",
+        file.to_str().unwrap(),
+        "--claim=x",
+        "--filesystem=ext4",
+        "-pencrypted=true",
+    ]);
     assert_eq!(list["items"][0]["spec"]["csi"]["nodeStageSecretRef"]["name"], "bowline-passphrase");
     let imported = rig.claim("").of_manifests(&list).with_secrets(&[("passphrase", "the new one")]);
     imported.up();
@@ -199,7 +235,8 @@ fn it_changes_nodes_by_a_move_and_in_a_shared_pool() {
 
 /// The copy of a mounted xfs has a log to replay, which the first reader has to do alone.
 fn read_on_both_nodes(split: &Split, snapshot: &str) {
-    let copy = split.claim("copy").encrypted().from(snapshot).mode(Mode::MultiNodeReaderOnly).create();
+    let copy =
+        split.claim("copy").encrypted().from(snapshot).mode(Mode::MultiNodeReaderOnly).create();
     let readers = [0, 1].map(|node| split.on(node, &copy));
     readers[0].attach().unwrap();
     refused(readers[1].attach(), Code::FailedPrecondition, "attached to node");
@@ -213,10 +250,12 @@ fn read_on_both_nodes(split: &Split, snapshot: &str) {
 #[test]
 #[ignore = "`guest` runs it"]
 fn many_unlock_at_once_in_little_memory() {
-    let (rig, cgroup) = (Rig::new(), Cgroup::new());
+    let rig = Rig::new();
+    let cgroup = Cgroup::new();
     fs::write(cgroup.0.join("memory.max"), (96 * MIB).to_string()).unwrap();
     fs::write(cgroup.0.join("cgroup.procs"), rig.server.pid().to_string()).unwrap();
-    let volumes = ["1", "2", "3", "4"].map(|name| rig.claim(name).kind("raw").size(MIB).encrypted().create());
+    let volumes =
+        ["1", "2", "3", "4"].map(|name| rig.claim(name).kind("raw").size(MIB).encrypted().create());
     std::thread::scope(|scope| volumes.iter().for_each(|volume| drop(scope.spawn(|| volume.up()))));
     assert!(cgroup.read("memory.events").contains("oom_kill 0\n"));
     assert!(cgroup.read("memory.peak").trim().parse::<u64>().unwrap() > 32 * MIB);

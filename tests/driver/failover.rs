@@ -1,4 +1,5 @@
-//! A shared volume is taken from a node that has not let go, on filesystems whose locks do not fence.
+//! A shared volume is taken from a node that has not let go, on filesystems whose locks do not
+//! fence.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -23,8 +24,15 @@ fn a_silent_nodes_volume_waits_for_its_lock_and_then_for_a_word() {
     split.sandbox.drop_volumes();
     refused(new.attach(), Code::FailedPrecondition, "out-of-service or run `bowline force-detach");
     assert!(split.command(&["force-detach", "pvc-1"]).unwrap_err().contains("Add --yes"));
-    assert!(split.command(&["force-detach", "pvc-2", "--yes"]).unwrap_err().contains("no volume has"));
-    assert!(split.command(&["force-detach", "pvc-1", "--node=node-b", "--yes"]).unwrap().contains("does not hold"));
+    assert!(
+        split.command(&["force-detach", "pvc-2", "--yes"]).unwrap_err().contains("no volume has")
+    );
+    assert!(
+        split
+            .command(&["force-detach", "pvc-1", "--node=node-b", "--yes"])
+            .unwrap()
+            .contains("does not hold")
+    );
     refused(new.attach(), Code::FailedPrecondition, "out-of-service");
     assert!(split.command(&["force-detach", " PVC-1", "--yes"]).unwrap().contains("from node-a"));
     new.up();
@@ -43,7 +51,11 @@ fn an_operators_word_does_not_beat_a_live_lock() {
     let old = split.claim("one").kind("raw").size(MIB).up();
     split.nodes[0].kill();
     split.command(&["force-detach", &old.id, "--yes"]).unwrap();
-    refused(split.on(1, &old).attach(), Code::FailedPrecondition, "stop the pod that uses it there");
+    refused(
+        split.on(1, &old).attach(),
+        Code::FailedPrecondition,
+        "stop the pod that uses it there",
+    );
     old.write(1).unwrap();
 }
 
@@ -52,10 +64,9 @@ fn a_node_that_still_answers_shuts_the_volume_down_under_its_pod() {
     let split = Share::Gluster.split().insistent();
     for kind in KINDS {
         let old = split.claim("one").kind(kind).up();
-        let (new, pod) = (
-            split.on(1, &old),
-            File::options().write(true).create(true).truncate(false).open(old.data_path()).unwrap(),
-        );
+        let new = split.on(1, &old);
+        let pod =
+            File::options().write(true).create(true).truncate(false).open(old.data_path()).unwrap();
         pod.write_all_at(&noise(1, MIB), 0).unwrap();
         refused(old.detach(), Code::FailedPrecondition, "stop that pod, or power that node off");
         pod.write_all_at(&noise(2, MIB), 0).and_then(|()| pod.sync_data()).unwrap_err();
@@ -96,7 +107,10 @@ fn a_returning_node_clears_what_it_had_and_so_confirms_its_detach() {
 
         let new = split.on(1, &old);
         eventually("the node to confirm", || new.attach().ok());
-        assert!(split.sandbox.mounts_of("node-a").is_empty() && split.sandbox.volume_devices().len() == 1);
+        assert!(
+            split.sandbox.mounts_of("node-a").is_empty()
+                && split.sandbox.volume_devices().len() == 1
+        );
         old.unpublish().and_then(|()| old.unstage()).unwrap();
         assert!(!old.target.exists());
         new.up();
@@ -109,7 +123,8 @@ fn a_returning_node_clears_what_it_had_and_so_confirms_its_detach() {
 #[test]
 fn a_node_that_is_cut_off_from_the_file_server_alone_is_detached_by_another() {
     let split = Share::Gluster.split().insistent();
-    let (old, gluster) = (split.claim("one").kind("raw").size(MIB).up(), split.gluster.as_ref().unwrap());
+    let old = split.claim("one").kind("raw").size(MIB).up();
+    let gluster = split.gluster.as_ref().unwrap();
     old.write(1).unwrap();
     gluster.signal_client(0, "STOP");
     old.detach().unwrap();

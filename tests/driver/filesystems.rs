@@ -28,7 +28,10 @@ fn ext4_has_the_layout_that_is_safe_to_grow_and_starts_empty() {
     assert_eq!(names_in(&volume.target), [""; 0]);
     volume.down();
     let report = sh!("dumpe2fs", "-h", rig.image(&volume));
-    assert_eq!([field(&report, "Block size:"), field(&report, "Reserved block count:")], ["4096", "0"]);
+    assert_eq!(
+        [field(&report, "Block size:"), field(&report, "Reserved block count:")],
+        ["4096", "0"]
+    );
     assert_eq!(
         field(&report, "Filesystem features:"),
         "has_journal ext_attr dir_index filetype meta_bg extent 64bit flex_bg sparse_super large_file huge_file \
@@ -47,10 +50,17 @@ fn xfs_and_btrfs_have_no_feature_newer_than_linux_5_14() {
         File::open(rig.image(volume)).unwrap().read_exact_at(&mut bytes, offset).unwrap();
         bytes
     };
-    // The read-only-compatible and the incompatible feature words, against the masks of that kernel.
-    assert_eq!([u32::from_be_bytes(bits(&xfs, 212)) & !0xf, u32::from_be_bytes(bits(&xfs, 216)) & !0x1f], [0, 0]);
+    // The read-only-compatible and the incompatible feature words, against the masks of that
+    // kernel.
     assert_eq!(
-        [u32::from_le_bytes(bits(&btrfs, 0x100b4)) & !0x3, u32::from_le_bytes(bits(&btrfs, 0x100bc)) & !0x1fff],
+        [u32::from_be_bytes(bits(&xfs, 212)) & !0xf, u32::from_be_bytes(bits(&xfs, 216)) & !0x1f],
+        [0, 0]
+    );
+    assert_eq!(
+        [
+            u32::from_le_bytes(bits(&btrfs, 0x100b4)) & !0x3,
+            u32::from_le_bytes(bits(&btrfs, 0x100bc)) & !0x1fff
+        ],
         [0, 0]
     );
 }
@@ -58,12 +68,21 @@ fn xfs_and_btrfs_have_no_feature_newer_than_linux_5_14() {
 #[test]
 fn mkfs_options_reach_mkfs_as_text() {
     let rig = Rig::new();
-    for (kind, options) in
-        [("ext4", "-E stride=4 -O ^dir_index"), ("xfs", "-m bigtime=0 -i size=1024"), ("btrfs", "-m single")]
-    {
-        let volume = rig.claim(kind).kind(kind).with("mkfsOptions", &format!("{options} -L '$(id);a b'")).up();
+    for (kind, options) in [
+        ("ext4", "-E stride=4 -O ^dir_index"),
+        ("xfs", "-m bigtime=0 -i size=1024"),
+        ("btrfs", "-m single"),
+    ] {
+        let volume = rig
+            .claim(kind)
+            .kind(kind)
+            .with("mkfsOptions", &format!("{options} -L '$(id);a b'"))
+            .up();
         volume.down();
-        assert_eq!(sh!("blkid", "-p", "-o", "value", "-s", "LABEL", rig.image(&volume)), "$(id);a b");
+        assert_eq!(
+            sh!("blkid", "-p", "-o", "value", "-s", "LABEL", rig.image(&volume)),
+            "$(id);a b"
+        );
     }
     let bad = rig.claim("bad").kind("xfs").with("mkfsOptions", "-i nonsense=1");
     refused(bad.try_create(), Code::InvalidArgument, "unknown option -i nonsense");
@@ -122,7 +141,10 @@ fn an_interrupted_mkfs_is_done_again_from_zeros() {
     let mut rig = Rig::new();
     let volume = rig.claim("one").kind("ext4").size(32 * MIB).create();
     volume.attach().unwrap();
-    rig.server.wrap_program("mkfs.ext4", r#"for image; do :; done; head -c 30M /dev/urandom 1<>"$image"; exit 1"#);
+    rig.server.wrap_program(
+        "mkfs.ext4",
+        r#"for image; do :; done; head -c 30M /dev/urandom 1<>"$image"; exit 1"#,
+    );
     refused(volume.stage(), Code::Internal, "mkfs.ext4 failed");
     rig.server.environment.clear();
     rig.server.restart();
@@ -130,7 +152,10 @@ fn an_interrupted_mkfs_is_done_again_from_zeros() {
     volume.down();
     assert!(rig.allocated(&volume) >= volume.size);
     let data = std::fs::read(rig.image(&volume)).unwrap();
-    assert!(data.iter().filter(|byte| **byte != 0).count() < 1 << 20, "the first attempt shows through");
+    assert!(
+        data.iter().filter(|byte| **byte != 0).count() < 1 << 20,
+        "the first attempt shows through"
+    );
 }
 
 #[test]

@@ -6,7 +6,11 @@ use crate::sh;
 #[track_caller]
 fn assert_about(volume: &Volume, size: u64) {
     let seen = volume.visible_size();
-    assert!(seen <= size && seen > size / 10 * 9, "the {} volume shows {seen} of {size} bytes", volume.kind);
+    assert!(
+        seen <= size && seen > size / 10 * 9,
+        "the {} volume shows {seen} of {size} bytes",
+        volume.kind
+    );
 }
 
 #[test]
@@ -124,7 +128,10 @@ fn growth_that_does_not_fit_changes_nothing() {
     let volume = rig.claim("one").up();
     let room = rig.room(&[]);
     refused(volume.expand(GIB), Code::OutOfRange, "has room for");
-    assert_eq!((volume.get().unwrap().0, rig.image(&volume).metadata().unwrap().len()), (volume.size, volume.size));
+    assert_eq!(
+        (volume.get().unwrap().0, rig.image(&volume).metadata().unwrap().len()),
+        (volume.size, volume.size)
+    );
     assert_eq!(rig.room(&[]), room);
     assert_eq!(volume.expand(volume.size + room).unwrap(), volume.size + room);
 }

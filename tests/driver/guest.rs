@@ -1,6 +1,8 @@
-//! Runs this very test program on an older kernel. That is also where ext4 is grown online, and volumes are encrypted and limited.
+//! Runs this very test program on an older kernel. That is also where ext4 is grown online, and
+//! volumes are encrypted and limited.
 
-/// These say little about the kernel, and would take an hour on an emulated processor. `nfs` has a guest of its own.
+/// These say little about the kernel, and would take an hour on an emulated processor. `nfs` has a
+/// guest of its own.
 const LEFT_OUT: &[&str] = &[
     "guest::",
     "ageing::",

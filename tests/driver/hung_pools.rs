@@ -42,7 +42,11 @@ fn with_bad_pool(sandbox: Sandbox) -> Split {
     Split::start_with(sandbox, "--pool", [&[&bad], &[]])
 }
 
-fn everything_else_goes_on<'a>(split: &Split, hang: impl FnOnce() -> Hang<'a>, meanwhile: impl FnOnce(&Volume)) {
+fn everything_else_goes_on<'a>(
+    split: &Split,
+    hang: impl FnOnce() -> Hang<'a>,
+    meanwhile: impl FnOnce(&Volume),
+) {
     let csi = &split.controller.csi;
     let claim = |name: &str| split.claim(name).kind("ext4").size(16 * MIB);
     let stuck = claim("stuck").with("pool", "bad").on("node-a").up();
@@ -50,9 +54,12 @@ fn everything_else_goes_on<'a>(split: &Split, hang: impl FnOnce() -> Hang<'a>, m
     stuck.write(1).unwrap();
     std::thread::scope(|scope| {
         let _hang = hang();
-        let group = scope.spawn(|| csi.snapshot_group("group", &[&stuck, &healthy[0], &healthy[1]], &[]));
+        let group =
+            scope.spawn(|| csi.snapshot_group("group", &[&stuck, &healthy[0], &healthy[1]], &[]));
         let has_draft = |node: &&str| split.files(node).iter().any(|name| name.ends_with(".draft"));
-        eventually("the group to begin", || (group.is_finished() || NODES.iter().all(has_draft)).then_some(()));
+        eventually("the group to begin", || {
+            (group.is_finished() || NODES.iter().all(has_draft)).then_some(())
+        });
         for volume in &healthy {
             eventually("its pod to end", || volume.unpublish().ok());
         }
@@ -64,7 +71,8 @@ fn everything_else_goes_on<'a>(split: &Split, hang: impl FnOnce() -> Hang<'a>, m
             volume.write(2).unwrap();
             volume.expand(32 * MIB).unwrap();
             let snapshot = volume.snapshot("snapshot").unwrap();
-            let restored = claim("restored").size(32 * MIB).from(&snapshot).on(NODES[1 - index]).up();
+            let restored =
+                claim("restored").size(32 * MIB).from(&snapshot).on(NODES[1 - index]).up();
             restored.assert_holds(2);
             volume.down();
             let moved = split.on(1 - index, &volume);
@@ -116,7 +124,8 @@ fn tools_that_wait_for_a_frozen_pool_keep_none_from_running_on_another() {
     let rig = Rig::serving(bad.clone(), sandbox, &[&format!("--pool=good={}", good.display())]);
     // The stage of such a volume goes straight to mkfs, and there are as many as may run at once.
     let half_formatted = |index: usize| {
-        let volume = rig.claim(&index.to_string()).kind("xfs").thin().with("sectorSize", "512").create();
+        let volume =
+            rig.claim(&index.to_string()).kind("xfs").thin().with("sectorSize", "512").create();
         volume.attach().unwrap();
         rig.edit_record(&volume, |record| record["content"] = "formatting".into());
         volume
@@ -124,7 +133,8 @@ fn tools_that_wait_for_a_frozen_pool_keep_none_from_running_on_another() {
     let volumes: Vec<_> = (0..8).map(half_formatted).collect();
     let tools = || {
         let threads = fs::read_dir(format!("/proc/{}/task", rig.server.pid())).unwrap().flatten();
-        let children = threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok());
+        let children =
+            threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok());
         children.map(|list| list.split_whitespace().count()).sum::<usize>()
     };
     std::thread::scope(|scope| {

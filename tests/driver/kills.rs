@@ -1,4 +1,5 @@
-//! The driver is killed after each durable step of each operation. Then the call is repeated, or reversed.
+//! The driver is killed after each durable step of each operation. Then the call is repeated, or
+//! reversed.
 
 use std::fs;
 
@@ -16,7 +17,11 @@ struct Case {
 type Call = fn(&Case) -> Outcome;
 
 fn id_of(case: &Case, prefix: &str, name: &str) -> String {
-    format!("{prefix}-{}-{}", case.volume.id.split('-').nth(1).unwrap(), bowline_csi::pool::Key::of(name))
+    format!(
+        "{prefix}-{}-{}",
+        case.volume.id.split('-').nth(1).unwrap(),
+        bowline_csi::pool::Key::of(name)
+    )
 }
 
 fn delete_copy(case: &Case) -> Outcome {
@@ -47,18 +52,27 @@ fn operation(name: &'static str, from: Level, call: Call, reverse: Call) -> Oper
 }
 
 fn operations() -> Vec<Operation> {
-    let (create, delete): (Call, Call) = (|case| case.claim.try_create().map(drop), |case| case.volume.delete());
-    let (attach, detach): (Call, Call) = (|case| case.volume.attach().map(drop), |case| case.volume.detach());
+    let (create, delete): (Call, Call) =
+        (|case| case.claim.try_create().map(drop), |case| case.volume.delete());
+    let (attach, detach): (Call, Call) =
+        (|case| case.volume.attach().map(drop), |case| case.volume.detach());
     let (stage, unstage): (Call, Call) = (|case| case.volume.stage(), |case| case.volume.unstage());
-    let (publish, unpublish): (Call, Call) = (|case| case.volume.publish_as(true), |case| case.volume.unpublish());
+    let (publish, unpublish): (Call, Call) =
+        (|case| case.volume.publish_as(true), |case| case.volume.unpublish());
     let expand: Call = |case| case.volume.expand(case.volume.size + 160 * MIB).map(drop);
-    let restore: Call = |case| case.copy.clone().from(&id_of(case, "snap", "snap")).try_create().map(drop);
+    let restore: Call =
+        |case| case.copy.clone().from(&id_of(case, "snap", "snap")).try_create().map(drop);
     vec![
         Operation { has_data: false, ..operation("create", Absent, create, delete) },
         Operation { has_data: false, ..operation("delete", Created, delete, create) },
         Operation { has_data: false, ..operation("format", Attached, stage, unstage) },
         operation("attach", Created, attach, detach),
-        operation("attach read-only", Created, |case| case.volume.attach_as(true).map(drop), detach),
+        operation(
+            "attach read-only",
+            Created,
+            |case| case.volume.attach_as(true).map(drop),
+            detach,
+        ),
         operation("detach", Attached, detach, attach),
         Operation { prepare: expand, ..operation("stage and grow", Attached, stage, unstage) },
         operation("unstage", Staged, unstage, stage),
@@ -66,7 +80,10 @@ fn operations() -> Vec<Operation> {
         Operation { prepare: publish, ..operation("unpublish", Staged, unpublish, publish) },
         operation("expand", Published, expand, NOTHING),
         operation("snapshot", Published, snapshot, delete_snapshot),
-        Operation { prepare: snapshot, ..operation("delete snapshot", Created, delete_snapshot, snapshot) },
+        Operation {
+            prepare: snapshot,
+            ..operation("delete snapshot", Created, delete_snapshot, snapshot)
+        },
         Operation { prepare: snapshot, ..operation("restore", Created, restore, delete_copy) },
         operation(
             "clone",
@@ -86,9 +103,15 @@ fn set_up(rig: &Rig, kind: &str, operation: &Operation) -> Case {
         volume.write(1).unwrap();
         volume.down();
     }
-    let steps: [(_, &dyn Fn() -> Outcome); 3] =
-        [(Attached, &|| volume.attach().map(drop)), (Staged, &|| volume.stage()), (Published, &|| volume.publish())];
-    steps.iter().filter(|(level, _)| *level <= operation.from).for_each(|(_, step)| step().unwrap());
+    let steps: [(_, &dyn Fn() -> Outcome); 3] = [
+        (Attached, &|| volume.attach().map(drop)),
+        (Staged, &|| volume.stage()),
+        (Published, &|| volume.publish()),
+    ];
+    steps
+        .iter()
+        .filter(|(level, _)| *level <= operation.from)
+        .for_each(|(_, step)| step().unwrap());
     if operation.from == Absent {
         volume.delete().unwrap();
     }
@@ -98,7 +121,8 @@ fn set_up(rig: &Rig, kind: &str, operation: &Operation) -> Case {
 }
 
 fn check_and_clean_up(rig: &Rig, case: &Case, operation: &Operation, reversed: bool) {
-    let (name, copy) = (operation.name, Volume { id: id_of(case, "vol", "copy"), ..case.volume.clone() });
+    let name = operation.name;
+    let copy = Volume { id: id_of(case, "vol", "copy"), ..case.volume.clone() };
     if matches!((name, reversed), ("stage and grow" | "expand on node", false)) {
         let staged = Volume { target: case.volume.staging.clone(), ..case.volume.clone() };
         assert!(
@@ -111,12 +135,17 @@ fn check_and_clean_up(rig: &Rig, case: &Case, operation: &Operation, reversed: b
         matches!((name, reversed), ("restore" | "clone", false)),
     ];
     assert_eq!([case.volume.get().is_ok(), copy.get().is_ok()], exists);
-    let has_snapshot = matches!((name, reversed), ("snapshot", false) | ("delete snapshot", true) | ("restore", _));
+    let has_snapshot = matches!(
+        (name, reversed),
+        ("snapshot", false) | ("delete snapshot", true) | ("restore", _)
+    );
     assert_eq!(rig.snapshots().len(), usize::from(has_snapshot));
-    let restored = (has_snapshot && !exists[1]).then(|| case.copy.clone().from(&id_of(case, "snap", "snap")).create());
+    let restored = (has_snapshot && !exists[1])
+        .then(|| case.copy.clone().from(&id_of(case, "snap", "snap")).create());
 
-    for (volume, _) in
-        [(&case.volume, exists[0]), (&copy, exists[1] || restored.is_some())].into_iter().filter(|(_, exists)| *exists)
+    for (volume, _) in [(&case.volume, exists[0]), (&copy, exists[1] || restored.is_some())]
+        .into_iter()
+        .filter(|(_, exists)| *exists)
     {
         volume.down();
         volume.up();
@@ -141,7 +170,8 @@ fn killed_anywhere(kind: &str, pool: &str) {
 }
 
 fn killed_anywhere_in(mut rig: Rig, kind: &str) {
-    let (room, mut kills) = (rig.room(&[]), 0);
+    let room = rig.room(&[]);
+    let mut kills = 0;
     for operation in operations() {
         for (step, reverses) in (0..).flat_map(|step| [(step, false), (step, true)]) {
             let case = set_up(&rig, kind, &operation);
@@ -155,14 +185,20 @@ fn killed_anywhere_in(mut rig: Rig, kind: &str) {
                 check_and_clean_up(&rig, &case, &operation, false);
                 break;
             }
-            println!("{}: {point}, then {}", operation.name, if reverses { "reversed" } else { "repeated" });
+            println!(
+                "{}: {point}, then {}",
+                operation.name,
+                if reverses { "reversed" } else { "repeated" }
+            );
             kills += 1;
             rig.server.restart();
             assert!(operation.from < Published || kind == "raw" || !case.volume.is_frozen());
             if reverses { (operation.reverse)(&case) } else { (operation.call)(&case) }.unwrap();
             check_and_clean_up(&rig, &case, &operation, reverses);
         }
-        eventually("the room to be as it was", || (rig.room(&[]).abs_diff(room) <= 2 * MIB).then_some(()));
+        eventually("the room to be as it was", || {
+            (rig.room(&[]).abs_diff(room) <= 2 * MIB).then_some(())
+        });
     }
     assert!(kills > 100);
 }
@@ -190,10 +226,14 @@ fn a_raw_volume_on_an_xfs_pool_survives() {
 #[test]
 fn a_volume_in_a_shared_pool_survives() {
     let sandbox = Sandbox::new();
-    killed_anywhere_in(Rig::serving_as("--shared-pool", sandbox.disk("pool", "xfs", 2 * GIB), sandbox, &[]), "ext4");
+    killed_anywhere_in(
+        Rig::serving_as("--shared-pool", sandbox.disk("pool", "xfs", 2 * GIB), sandbox, &[]),
+        "ext4",
+    );
 }
 
-/// strace kills the program as it makes its Nth write, which a fail point in the driver cannot reach.
+/// strace kills the program as it makes its Nth write, which a fail point in the driver cannot
+/// reach.
 fn kill_at_write(nth: u32) -> String {
     format!(
         r#"exec strace -qq -f -o /dev/null -e trace=pwrite64,write -e inject=pwrite64,write:signal=KILL:when={nth} $REAL "$@""#
@@ -203,7 +243,9 @@ fn kill_at_write(nth: u32) -> String {
 #[test]
 fn mkfs_can_be_killed_at_any_write() {
     let mut rig = Rig::new();
-    for (kind, nth) in ["xfs", "ext4", "btrfs"].into_iter().flat_map(|kind| [1, 2, 5, 13].map(|nth| (kind, nth))) {
+    for (kind, nth) in
+        ["xfs", "ext4", "btrfs"].into_iter().flat_map(|kind| [1, 2, 5, 13].map(|nth| (kind, nth)))
+    {
         let volume = rig.claim("one").kind(kind).create();
         volume.attach().unwrap();
         rig.server.wrap_program(&format!("mkfs.{kind}"), &kill_at_write(nth));

@@ -12,7 +12,8 @@ fn flag(pods: &Cgroup) -> String {
     format!("--pod-cgroup={}", pods.0.display())
 }
 
-/// What fio gets in a pod, all at once: reads and writes a second of the first volume, and bytes of the second.
+/// What fio gets in a pod, all at once: reads and writes a second of the first volume, and bytes of
+/// the second.
 fn rates(pods: &Cgroup, [by_count, by_size]: &[Volume; 2]) -> [f64; 4] {
     let pod = pods.0.join("pod");
     fs::create_dir_all(&pod).unwrap();
@@ -32,7 +33,8 @@ fn rates(pods: &Cgroup, [by_count, by_size]: &[Volume; 2]) -> [f64; 4] {
         .map(|(job, direction, figure)| report["jobs"][job][direction][figure].as_f64().unwrap())
 }
 
-/// An emulated processor can be kept from running, so falling short gets two more tries. Going over gets none.
+/// An emulated processor can be kept from running, so falling short gets two more tries. Going over
+/// gets none.
 #[track_caller]
 fn assert_held_to(pods: &Cgroup, volumes: &[Volume; 2], limits: [f64; 4]) {
     let is_reached = |_| {
@@ -50,15 +52,31 @@ fn fio_stays_within_a_tenth_of_each_limit_before_and_after_a_live_change() {
     let pods = Cgroup::new();
     fs::write(pods.0.join("cgroup.subtree_control"), "+io").unwrap();
     let mut rig = Rig::with(&[&flag(&pods)]);
-    rig.server.wrap_program("cryptsetup", r#"[ $1 != luksFormat ] || set -- "$@" --pbkdf-memory=32; exec $REAL "$@""#);
-    let by_count = rig.claim("count").kind("raw").size(MIB).encrypted().with("readIops", "60").with("WriteIOPS", "40");
-    let mut by_size =
-        rig.claim("size").size(16 * MIB).with("readBytesPerSecond", "2Mi").with("writeBytesPerSecond", "9G");
+    rig.server.wrap_program(
+        "cryptsetup",
+        r#"[ $1 != luksFormat ] || set -- "$@" --pbkdf-memory=32; exec $REAL "$@""#,
+    );
+    let by_count = rig
+        .claim("count")
+        .kind("raw")
+        .size(MIB)
+        .encrypted()
+        .with("readIops", "60")
+        .with("WriteIOPS", "40");
+    let mut by_size = rig
+        .claim("size")
+        .size(16 * MIB)
+        .with("readBytesPerSecond", "2Mi")
+        .with("writeBytesPerSecond", "9G");
     by_size.request.mutable_parameters.insert("writeBytesPerSecond".into(), "1 Mi".into());
     let volumes = [by_count.up(), by_size.up()];
     volumes[1].write(1).unwrap();
     let mapping = std::os::unix::fs::MetadataExt::rdev(&volumes[0].target.metadata().unwrap());
-    assert!(pods.read("io.max").contains(&format!("{}:{} ", rustix::fs::major(mapping), rustix::fs::minor(mapping))));
+    assert!(pods.read("io.max").contains(&format!(
+        "{}:{} ",
+        rustix::fs::major(mapping),
+        rustix::fs::minor(mapping)
+    )));
     assert_held_to(&pods, &volumes, [60.0, 40.0, 2097152.0, 1048576.0]);
     volumes[0].modify(&[("readIops", "30"), ("writeIops", "80")]).unwrap();
     volumes[1].modify(&[("readBytesPerSecond", "1M")]).unwrap();
@@ -70,17 +88,25 @@ fn fio_stays_within_a_tenth_of_each_limit_before_and_after_a_live_change() {
 fn limits_are_there_exactly_while_the_volume_is_staged_whatever_happens() {
     let pods = Cgroup::new();
     let mut split = Split::on_disks([("xfs", GIB), ("ext4", GIB)], &[&flag(&pods)]).insistent();
-    let limits =
-        || pods.read("io.max").lines().map(|line| line.split_once(' ').unwrap().1.to_owned()).collect::<Vec<_>>();
+    let limits = || {
+        pods.read("io.max")
+            .lines()
+            .map(|line| line.split_once(' ').unwrap().1.to_owned())
+            .collect::<Vec<_>>()
+    };
     let only = |iops| [format!("rbps=max wbps=max riops=max wiops={iops}")];
     let seen = split.sandbox.path("seen");
     for program in ["e2fsck", "mkfs.ext4"] {
         split.nodes[0].wrap_program(
             program,
-            &format!(r#"echo {program} | cat - {:?} >>{seen:?}; exec $REAL "$@""#, pods.0.join("io.max")),
+            &format!(
+                r#"echo {program} | cat - {:?} >>{seen:?}; exec $REAL "$@""#,
+                pods.0.join("io.max")
+            ),
         );
     }
-    let here = split.claim("one").size(16 * MIB).follows().on("node-a").with("writeIops", "100").up();
+    let here =
+        split.claim("one").size(16 * MIB).follows().on("node-a").with("writeIops", "100").up();
     assert_eq!(limits(), only(100));
     fs::write(&split.nodes[0].failpoint, "cut.frozen").unwrap();
     Volume { controller: here.controller.impatient(Duration::from_secs(60)), ..here.clone() }
@@ -100,8 +126,11 @@ fn limits_are_there_exactly_while_the_volume_is_staged_whatever_happens() {
         (|volume| volume.stage().is_ok(), &only(100)),
     ];
     let patience = Duration::from_secs(60);
-    let once =
-        Volume { controller: here.controller.impatient(patience), node: here.node.impatient(patience), ..here.clone() };
+    let once = Volume {
+        controller: here.controller.impatient(patience),
+        node: here.node.impatient(patience),
+        ..here.clone()
+    };
     here.unpublish().unwrap();
     for (nth, (call, expected)) in steps.into_iter().enumerate() {
         for step in 0.. {
@@ -157,7 +186,11 @@ fn bad_limits_and_those_that_a_node_cannot_enforce_are_refused() {
     volume.down();
     volume.up();
     volume.down();
-    volume.modify(&[(" ReadIOPS ", "2k")]).and_then(|()| volume.modify(&[])).and_then(|()| volume.attach()).unwrap();
+    volume
+        .modify(&[(" ReadIOPS ", "2k")])
+        .and_then(|()| volume.modify(&[]))
+        .and_then(|()| volume.attach())
+        .unwrap();
     refused(volume.stage(), Code::FailedPrecondition, "cannot enforce");
     volume.modify(&[("readIops", "Unlimited")]).unwrap();
     volume.up();

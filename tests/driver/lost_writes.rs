@@ -1,4 +1,5 @@
-//! On a pool that can take a failed write for a success, no acknowledged write is lost when it fills.
+//! On a pool that can take a failed write for a success, no acknowledged write is lost when it
+//! fills.
 
 use std::fs::{self, File};
 use std::path::Path;
@@ -12,11 +13,13 @@ use crate::rig::{Code, GIB, MIB, Rig, Sandbox, Volume, eventually, free_space, r
 const THIN: &[(&str, &str)] = &[("provisioning", "thin")];
 const WRITE: u64 = 256 * 1024;
 
-/// Fills `disk` as another program would, while a raw volume goes on writing to new blocks. Then it empties it again.
-/// Returns how many writes were acknowledged, and how many of those are lost.
+/// Fills `disk` as another program would, while a raw volume goes on writing to new blocks. Then it
+/// empties it again. Returns how many writes were acknowledged, and how many of those are lost.
 pub fn fill_under_a_writer(volume: &Volume, disk: &Path) -> (usize, usize) {
     let filler = File::create(disk.join("filler")).unwrap();
-    let take = |bytes| fallocate(&filler, FallocateFlags::empty(), filler.metadata().unwrap().len(), bytes);
+    let take = |bytes| {
+        fallocate(&filler, FallocateFlags::empty(), filler.metadata().unwrap().len(), bytes)
+    };
     let device = open_direct(&volume.target).unwrap();
     let mut offsets = (0..).map(|index| index * WRITE);
     let mut acknowledged = Vec::new();
@@ -40,7 +43,10 @@ pub fn fill_under_a_writer(volume: &Volume, disk: &Path) -> (usize, usize) {
 
     filler.set_len(0).unwrap();
     eventually("the volume to work again", || (volume.visible_size() == volume.size).then_some(()));
-    let lost = acknowledged.iter().filter(|offset| !holds_noise(&device, **offset, **offset, WRITE)).count();
+    let lost = acknowledged
+        .iter()
+        .filter(|offset| !holds_noise(&device, **offset, **offset, WRITE))
+        .count();
     (acknowledged.len(), lost)
 }
 
@@ -51,7 +57,9 @@ fn on_tmpfs(flags: &[&str]) -> Rig {
 
 #[test]
 fn thin_volumes_are_promised_only_what_is_there_unless_that_very_pool_is_named() {
-    for (flags, ratio) in [(&[][..], 1), (&["--overcommit=5"], 1), (&["--overcommit=5,Default=3"], 3)] {
+    for (flags, ratio) in
+        [(&[][..], 1), (&["--overcommit=5"], 1), (&["--overcommit=5,Default=3"], 3)]
+    {
         let rig = on_tmpfs(flags);
         assert!(rig.room(THIN).abs_diff(ratio * rig.room(&[])) <= 3 * MIB, "{flags:?}");
     }
@@ -65,10 +73,18 @@ fn a_thin_volume_on_tmpfs_is_stopped_in_time_and_a_thick_one_goes_on() {
     let thin = rig.claim("thin").kind("raw").thin().size(64 * MIB).up();
     let thick = rig.claim("thick").kind("raw").size(64 * MIB).up();
     let (acknowledged, lost) = fill_under_a_writer(&thin, &rig.pool);
-    assert!((1..40).contains(&acknowledged) && lost == 0, "{lost} of {acknowledged} writes are lost");
+    assert!(
+        (1..40).contains(&acknowledged) && lost == 0,
+        "{lost} of {acknowledged} writes are lost"
+    );
     assert_eq!(fill_under_a_writer(&thick, &rig.pool).1, 0);
 
-    assert!(!rig.server.log().lines().any(|line| line.contains("is stopped") && line.contains(&thick.id)));
+    assert!(
+        !rig.server
+            .log()
+            .lines()
+            .any(|line| line.contains("is stopped") && line.contains(&thick.id))
+    );
 }
 
 #[test]
@@ -97,8 +113,11 @@ fn a_stopped_filesystem_says_why_is_not_mounted_again_without_room_and_keeps_wha
         rig.server.restart();
         rig.server.csi.insists = true;
         fs::remove_file(filler).unwrap();
-        eventually("the device to be reconnected", || (volume.condition() != "StoppedForSpace").then_some(()));
-        let volume = Volume { controller: rig.server.csi.clone(), node: rig.server.csi.clone(), ..volume };
+        eventually("the device to be reconnected", || {
+            (volume.condition() != "StoppedForSpace").then_some(())
+        });
+        let volume =
+            Volume { controller: rig.server.csi.clone(), node: rig.server.csi.clone(), ..volume };
         volume.up();
         volume.assert_holds(1);
         volume.write(3).unwrap();

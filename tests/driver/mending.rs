@@ -3,7 +3,9 @@
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 
-use crate::rig::{Code, GIB, MIB, Rig, Sandbox, Volume, assert_clean, eventually, names_in, refused};
+use crate::rig::{
+    Code, GIB, MIB, Rig, Sandbox, Volume, assert_clean, eventually, names_in, refused,
+};
 use crate::sh;
 
 fn detached_with_data(rig: &Rig, kind: &str) -> Volume {
@@ -15,7 +17,9 @@ fn detached_with_data(rig: &Rig, kind: &str) -> Volume {
 
 fn remove_copies(rig: &Rig) -> usize {
     let copies = rig.snapshots();
-    copies.iter().for_each(|copy| drop(rig.server.command(&["remove-orphan", &copy.snapshot_id, "--yes"]).unwrap()));
+    copies.iter().for_each(|copy| {
+        drop(rig.server.command(&["remove-orphan", &copy.snapshot_id, "--yes"]).unwrap())
+    });
     copies.len()
 }
 
@@ -24,7 +28,10 @@ fn a_damaged_filesystem_is_repaired_after_a_copy_of_it_is_kept() {
     for (kind, pool) in [("xfs", "ext4"), ("ext4", "xfs"), ("btrfs", "xfs")] {
         let rig = Rig::on_disk(pool, 2 * GIB, &[]);
         let volume = detached_with_data(&rig, kind);
-        assert!(rig.server.command(&["repair", "shop/data"]).unwrap().contains("Nothing was wrong"), "{kind}");
+        assert!(
+            rig.server.command(&["repair", "shop/data"]).unwrap().contains("Nothing was wrong"),
+            "{kind}"
+        );
         volume.up();
         assert!(rig.server.command(&["repair", "pvc-1"]).unwrap_err().contains("stop its pod"));
         volume.down();
@@ -33,7 +40,12 @@ fn a_damaged_filesystem_is_repaired_after_a_copy_of_it_is_kept() {
         let image = rig.image(&volume);
         match kind {
             "btrfs" => damage_btrfs(&image),
-            _ => File::options().write(true).open(&image).unwrap().write_all_at(&[0; 4096], 0).unwrap(),
+            _ => File::options()
+                .write(true)
+                .open(&image)
+                .unwrap()
+                .write_all_at(&[0; 4096], 0)
+                .unwrap(),
         }
         let damaged = sh!("sh", "-c", r#"cksum <"$0""#, image);
         // As with a pod that is stuck: attached, and not mountable.
@@ -44,7 +56,10 @@ fn a_damaged_filesystem_is_repaired_after_a_copy_of_it_is_kept() {
         let report = rig.server.command(&["repair", &volume.id]).unwrap();
         let copy = rig.snapshots().pop().unwrap().snapshot_id;
         assert!(report.contains("is repaired") && report.contains(&copy), "{report}");
-        assert_eq!(sh!("sh", "-c", r#"cksum <"$0""#, crate::rig::file_in(&rig.pool, &copy, "img")), damaged);
+        assert_eq!(
+            sh!("sh", "-c", r#"cksum <"$0""#, crate::rig::file_in(&rig.pool, &copy, "img")),
+            damaged
+        );
         volume.up();
         volume.assert_holds(1);
         assert_eq!(names_in(&volume.target), ["data"]);
@@ -56,11 +71,13 @@ fn a_damaged_filesystem_is_repaired_after_a_copy_of_it_is_kept() {
 
 /// Makes the superblock miscount the bytes in use, with a checksum to match.
 fn damage_btrfs(image: &std::path::Path) {
-    let (file, mut block) = (File::options().read(true).write(true).open(image).unwrap(), [0; 4096]);
+    let file = File::options().read(true).write(true).open(image).unwrap();
+    let mut block = [0; 4096];
     file.read_exact_at(&mut block, 65536).unwrap();
     block[0x7a] ^= 1;
-    let step =
-        |sum: u32, byte: &u8| (0..8).fold(sum ^ u32::from(*byte), |sum, _| (sum >> 1) ^ (0x82F6_3B78 * (sum & 1)));
+    let step = |sum: u32, byte: &u8| {
+        (0..8).fold(sum ^ u32::from(*byte), |sum, _| (sum >> 1) ^ (0x82F6_3B78 * (sum & 1)))
+    };
     let checksum = !block[32..].iter().fold(!0, step);
     block[..4].copy_from_slice(&checksum.to_le_bytes());
     file.write_all_at(&block, 65536).unwrap();
@@ -107,7 +124,12 @@ fn nothing_uses_a_volume_until_its_repair_has_ended() {
 
 fn keeping(flag: &str, time: &str) -> Rig {
     let sandbox = Sandbox::new();
-    Rig::serving_as(flag, sandbox.disk("pool", "xfs", GIB), sandbox, &[&format!("--keep-deleted=Default={time}")])
+    Rig::serving_as(
+        flag,
+        sandbox.disk("pool", "xfs", GIB),
+        sandbox,
+        &[&format!("--keep-deleted=Default={time}")],
+    )
 }
 
 #[test]
@@ -116,7 +138,9 @@ fn a_deleted_volume_comes_back_even_from_a_full_pool_and_through_kills() {
         let mut rig = keeping(flag, "7 D");
         let volume = detached_with_data(&rig, "ext4");
         let filler = rig.claim("filler").kind("raw").size(rig.room(&[])).create();
-        let kept = |rig: &Rig| rig.server.json(&["volumes", "--deleted", "-ojson"]).as_array().unwrap().len();
+        let kept = |rig: &Rig| {
+            rig.server.json(&["volumes", "--deleted", "-ojson"]).as_array().unwrap().len()
+        };
         for (step, is_deleting) in (0..).flat_map(|step| [(step, true), (step, false)]) {
             let attempt = |rig: &Rig| {
                 if is_deleting {
@@ -145,7 +169,9 @@ fn a_deleted_volume_comes_back_even_from_a_full_pool_and_through_kills() {
         back.up();
         back.assert_holds(1);
         assert!(rig.allocated(&back) >= back.size && rig.room(&[]) <= 2 * MIB);
-        assert!(rig.server.command(&["undelete", "pvc-1"]).unwrap_err().contains("no deleted volume"));
+        assert!(
+            rig.server.command(&["undelete", "pvc-1"]).unwrap_err().contains("no deleted volume")
+        );
 
         back.remove();
         filler.delete().unwrap();
@@ -160,7 +186,10 @@ fn a_deleted_volume_comes_back_even_from_a_full_pool_and_through_kills() {
 
 fn kept_id(rig: &Rig, name: &str) -> String {
     let kept = rig.server.json(&["volumes", "--deleted", "-ojson"]);
-    kept.as_array().unwrap().iter().find(|entry| entry["name"] == name).unwrap()["id"].as_str().unwrap().into()
+    kept.as_array().unwrap().iter().find(|entry| entry["name"] == name).unwrap()["id"]
+        .as_str()
+        .unwrap()
+        .into()
 }
 
 #[test]
@@ -180,12 +209,17 @@ fn a_kept_volume_goes_when_its_time_is_up_and_a_full_disk_still_deletes() {
 #[test]
 fn a_volume_that_had_moved_is_undeleted_where_it_was_and_a_shared_one_is_repaired_by_its_holder() {
     let split = crate::rig::split::Split::on_disks([("xfs", GIB); 2], &["--keep-deleted=1h"]);
-    let moved =
-        split.on(1, &split.claim("one").size(16 * MIB).follows().of_claim("shop", "data").on("node-a").create());
+    let moved = split.on(
+        1,
+        &split.claim("one").size(16 * MIB).follows().of_claim("shop", "data").on("node-a").create(),
+    );
     moved.up();
     moved.write(1).unwrap();
     moved.remove();
-    let back = split.claim("").used_on("node-b").of_manifests(&split.controller.json(&["undelete", "shop/data"]));
+    let back = split
+        .claim("")
+        .used_on("node-b")
+        .of_manifests(&split.controller.json(&["undelete", "shop/data"]));
     let returned = split.on(0, &back);
     returned.up();
     returned.assert_holds(1);

@@ -16,7 +16,9 @@ const CLAIM: &str = "a \"claim\"\\\nwith text";
 
 fn query(expression: &str) -> Vec<Value> {
     let output =
-        cmd!("promtool", "query", "instant", "--format=json", "http://127.0.0.1:9090", expression).output().unwrap();
+        cmd!("promtool", "query", "instant", "--format=json", "http://127.0.0.1:9090", expression)
+            .output()
+            .unwrap();
     serde_json::from_slice(&output.stdout).unwrap_or_default()
 }
 
@@ -32,11 +34,16 @@ fn prometheus_answers_every_query_of_the_dashboard_and_the_rules() {
         split.process(nth).arguments.push(format!("--metrics-address={address}"));
         split.process(nth).restart();
     }
-    let (rules, config) = (chart().join("files/alerts.yaml"), split.sandbox.path("prometheus.yaml"));
+    let rules = chart().join("files/alerts.yaml");
+    let config = split.sandbox.path("prometheus.yaml");
     sh!("promtool", "check", "rules", "--lint-fatal", rules);
     let job = json!({"job_name": "bowline", "static_configs": [{"targets": TARGETS}]});
     let global = json!({"scrape_interval": "1s", "evaluation_interval": "1s"});
-    fs::write(&config, json!({"global": global, "rule_files": [rules], "scrape_configs": [job]}).to_string()).unwrap();
+    fs::write(
+        &config,
+        json!({"global": global, "rule_files": [rules], "scrape_configs": [job]}).to_string(),
+    )
+    .unwrap();
     let mut prometheus = cmd!(
         "setpriv",
         "--pdeathsig=KILL",
@@ -51,14 +58,16 @@ fn prometheus_answers_every_query_of_the_dashboard_and_the_rules() {
     .unwrap();
 
     let made = split.claim("one").of_claim("shop", CLAIM).follows().on("node-a").up();
-    made.write(1).and_then(|()| made.snapshot("monday").map(drop).map_err(std::io::Error::other)).unwrap();
+    made.write(1)
+        .and_then(|()| made.snapshot("monday").map(drop).map_err(std::io::Error::other))
+        .unwrap();
     made.down();
     let volume = split.on(1, &made);
     volume.up();
     volume.write(2).unwrap();
     let written = await_series(&format!("bowline_volume_written_bytes_total >= {MIB}"));
-    let labels =
-        ["namespace", "persistentvolumeclaim", "node", "volume"].map(|key| written["metric"][key].as_str().unwrap());
+    let labels = ["namespace", "persistentvolumeclaim", "node", "volume"]
+        .map(|key| written["metric"][key].as_str().unwrap());
     assert_eq!(labels, ["shop", CLAIM, "node-b", &volume.id]);
     for fact in [
         r#"bowline_moves_total{outcome="moved"} == 1"#,
@@ -71,8 +80,13 @@ fn prometheus_answers_every_query_of_the_dashboard_and_the_rules() {
         await_series(fact);
     }
 
-    let dashboard: Value = serde_json::from_slice(&fs::read(chart().join("files/dashboard.json")).unwrap()).unwrap();
-    for target in dashboard["panels"].as_array().unwrap().iter().flat_map(|panel| panel["targets"].as_array().unwrap())
+    let dashboard: Value =
+        serde_json::from_slice(&fs::read(chart().join("files/dashboard.json")).unwrap()).unwrap();
+    for target in dashboard["panels"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .flat_map(|panel| panel["targets"].as_array().unwrap())
     {
         await_series(&target["expr"].as_str().unwrap().replace("$__rate_interval", "1m"));
     }
@@ -86,7 +100,9 @@ fn prometheus_answers_every_query_of_the_dashboard_and_the_rules() {
     let used = text
         .split(|one: char| !one.is_ascii_lowercase() && one != '_')
         .filter_map(|word| word.strip_prefix("bowline_"));
-    listed.chain(used).for_each(|name| drop(await_series(&format!(r#"{{__name__=~"bowline_{name}(_count)?"}}"#))));
+    listed.chain(used).for_each(|name| {
+        drop(await_series(&format!(r#"{{__name__=~"bowline_{name}(_count)?"}}"#)))
+    });
 
     assert_eq!(query("ALERTS"), [] as [Value; 0]);
     sh!("xfs_io", "-x", "-c", "shutdown", volume.target);
@@ -119,7 +135,10 @@ fn a_volume_that_is_taken_from_under_its_pod_counts_as_a_fence() {
 }
 
 fn get(address: &str, path: &str) -> String {
-    let (mut stream, mut answer) = (std::net::TcpStream::connect(address).unwrap(), String::new());
-    write!(stream, "GET {path} HTTP/1.0\r\n\r\n").and_then(|()| stream.read_to_string(&mut answer)).unwrap();
+    let mut stream = std::net::TcpStream::connect(address).unwrap();
+    let mut answer = String::new();
+    write!(stream, "GET {path} HTTP/1.0\r\n\r\n")
+        .and_then(|()| stream.read_to_string(&mut answer))
+        .unwrap();
     answer
 }

@@ -25,8 +25,19 @@ enum Call {
 }
 use Call::*;
 
-const CALLS: [Call; 11] =
-    [Create, Attach, Stage, Publish, Unpublish, Unstage, Detach, Delete, Expand, Snapshot, DeleteSnapshot];
+const CALLS: [Call; 11] = [
+    Create,
+    Attach,
+    Stage,
+    Publish,
+    Unpublish,
+    Unstage,
+    Detach,
+    Delete,
+    Expand,
+    Snapshot,
+    DeleteSnapshot,
+];
 
 struct Model {
     fresh: Claim,
@@ -47,7 +58,8 @@ impl Model {
     fn new(claim: Claim, seed: u64) -> Self {
         let volume = claim.create();
         let snapshot_id = volume.snapshot(&claim.request.name).unwrap();
-        let (content, random) = ((volume.size, None), fastrand::Rng::with_seed(seed));
+        let content = (volume.size, None);
+        let random = fastrand::Rng::with_seed(seed);
         Self {
             fresh: claim.clone(),
             claim,
@@ -61,7 +73,8 @@ impl Model {
         }
     }
 
-    /// The blocks that go with the data of this seed. They spare the first MiB, and fit any of its filesystems.
+    /// The blocks that go with the data of this seed. They spare the first MiB, and fit any of its
+    /// filesystems.
     fn scattered_blocks(&self, seed: u64) -> Vec<u64> {
         let span = self.fresh.request.capacity_range.unwrap().required_bytes.cast_unsigned() / 2;
         random_blocks(seed, 1000, span).into_iter().map(|block| block + MIB / BLOCK).collect()
@@ -98,9 +111,10 @@ impl Model {
     }
 
     fn expected(&self, call: Call) -> Result<Level, Code> {
-        let (level, refusal) = (self.level, Err(Code::FailedPrecondition));
-        let [at_least, at_most] =
-            [true, false].map(|up| move |bound| Ok(if (level < bound) == up { bound } else { level }));
+        let level = self.level;
+        let refusal = Err(Code::FailedPrecondition);
+        let [at_least, at_most] = [true, false]
+            .map(|up| move |bound| Ok(if (level < bound) == up { bound } else { level }));
         match call {
             Snapshot if self.snapshot.is_some() => Ok(level),
             Attach | Stage | Publish | Expand | Snapshot if level == Absent => Err(Code::NotFound),
@@ -123,10 +137,12 @@ impl Model {
 
     fn make(&self, call: Call, grown: u64, deadline: Duration) -> Outcome {
         let csi = self.claim.csi.impatient(deadline);
-        let (volume, mut claim) = (
-            Volume { controller: csi.clone(), node: self.volume.node.impatient(deadline), ..self.volume.clone() },
-            self.claim.clone(),
-        );
+        let volume = Volume {
+            controller: csi.clone(),
+            node: self.volume.node.impatient(deadline),
+            ..self.volume.clone()
+        };
+        let mut claim = self.claim.clone();
         claim.csi = csi;
         match call {
             Create => claim.try_create().map(drop),
@@ -153,18 +169,22 @@ impl Model {
         if let (Create, Absent) = (call, self.level) {
             let source = self.snapshot.filter(|_| self.random.bool());
             self.content = source.unwrap_or((self.volume.size, None));
-            self.claim =
-                source.map_or(self.fresh.clone(), |(size, _)| self.fresh.clone().size(size).from(&self.snapshot_id));
+            self.claim = source.map_or(self.fresh.clone(), |(size, _)| {
+                self.fresh.clone().size(size).from(&self.snapshot_id)
+            });
         }
         // With two nodes, a volume is made on the first and attached on either.
         if let (Attach, Created) = (call, self.level) {
             let node = self.random.choice(NODES).unwrap();
             self.go_to(node);
         }
-        let grown = (self.content.0 + self.random.u64(0..20) * MIB).min(self.volume.size + 200 * MIB);
-        let (manner, hurry) = (self.random.u8(0..4), Duration::from_micros(self.random.u64(50..8000)));
+        let grown =
+            (self.content.0 + self.random.u64(0..20) * MIB).min(self.volume.size + 200 * MIB);
+        let manner = self.random.u8(0..4);
+        let hurry = Duration::from_micros(self.random.u64(50..8000));
 
-        // Like the real callers, this repeats a call until it has an answer. A broken connection has a source.
+        // Like the real callers, this repeats a call until it has an answer. A broken connection
+        // has a source.
         let is_answer = |outcome: &Outcome| {
             let is_open = |status: &tonic::Status| {
                 std::error::Error::source(status).is_some()
@@ -172,8 +192,11 @@ impl Model {
             };
             !outcome.as_ref().is_err_and(is_open)
         };
-        let insist =
-            || eventually("an answer", || Some(self.make(call, grown, Duration::from_secs(600))).filter(is_answer));
+        let insist = || {
+            eventually("an answer", || {
+                Some(self.make(call, grown, Duration::from_secs(600))).filter(is_answer)
+            })
+        };
         let mut outcomes = match manner {
             0 => std::thread::scope(|scope| {
                 [(); 2].map(|()| scope.spawn(insist)).map(|twin| twin.join().unwrap()).to_vec()
@@ -183,7 +206,9 @@ impl Model {
             _ => vec![insist()],
         };
         if self.ages && matches!(call, Create | Expand | Snapshot) {
-            outcomes.retain(|outcome| !outcome.as_ref().is_err_and(|status| status.message().contains("has room for")));
+            outcomes.retain(|outcome| {
+                !outcome.as_ref().is_err_and(|status| status.message().contains("has room for"))
+            });
             if outcomes.is_empty() {
                 self.content = content_before;
                 return;
@@ -205,7 +230,8 @@ impl Model {
             Expand => self.content.0 = grown,
             Snapshot => {
                 self.snapshot = self.snapshot.or(Some(self.content));
-                self.snapshot_id = eventually("its id", || self.volume.snapshot(&self.claim.request.name).ok());
+                self.snapshot_id =
+                    eventually("its id", || self.volume.snapshot(&self.claim.request.name).ok());
             }
             Delete => self.go_to(NODES[0]),
             DeleteSnapshot => self.snapshot = None,
@@ -236,17 +262,27 @@ fn compare(sandbox: &Sandbox, models: &[Model], has_images: impl Fn(usize) -> bo
 }
 
 /// In each round every volume gets a call at the same time, and `meanwhile` runs.
-fn play(pool: &str, mut goes_on: impl FnMut(u32, &Rig) -> bool, mut meanwhile: impl FnMut(&mut Rig)) {
-    let (mut rig, seed) = (Rig::on_disk(pool, 8 * GIB, &[]), crate::rig::seed());
-    let claims =
-        KINDS.map(|kind| rig.claim(kind).kind(kind)).into_iter().chain([rig.claim("thin").thin().size(16 * MIB)]);
-    let mut models: Vec<_> = claims.zip(seed * 100..).map(|(claim, seed)| Model::new(claim, seed)).collect();
+fn play(
+    pool: &str,
+    mut goes_on: impl FnMut(u32, &Rig) -> bool,
+    mut meanwhile: impl FnMut(&mut Rig),
+) {
+    let mut rig = Rig::on_disk(pool, 8 * GIB, &[]);
+    let seed = crate::rig::seed();
+    let claims = KINDS
+        .map(|kind| rig.claim(kind).kind(kind))
+        .into_iter()
+        .chain([rig.claim("thin").thin().size(16 * MIB)]);
+    let mut models: Vec<_> =
+        claims.zip(seed * 100..).map(|(claim, seed)| Model::new(claim, seed)).collect();
     for round in 0.. {
         std::thread::scope(|scope| {
             models.iter_mut().for_each(|model| drop(scope.spawn(|| model.step())));
             meanwhile(&mut rig);
         });
-        compare(&rig.sandbox, &models, |images| names_in(&rig.pool.join("images")).len() == 3 * images);
+        compare(&rig.sandbox, &models, |images| {
+            names_in(&rig.pool.join("images")).len() == 3 * images
+        });
         if !goes_on(round, &rig) {
             break;
         }
@@ -260,12 +296,16 @@ fn play(pool: &str, mut goes_on: impl FnMut(u32, &Rig) -> bool, mut meanwhile: i
 
 #[test]
 fn random_calls_agree_with_the_model() {
-    let soak = std::env::var("BOWLINE_SOAK_SECONDS").ok().map(|seconds| Duration::from_secs(seconds.parse().unwrap()));
-    let (started, mut samples) = (Instant::now(), Vec::new());
+    let soak = std::env::var("BOWLINE_SOAK_SECONDS")
+        .ok()
+        .map(|seconds| Duration::from_secs(seconds.parse().unwrap()));
+    let started = Instant::now();
+    let mut samples = Vec::new();
     let goes_on = |round, rig: &Rig| {
         let Some(soak) = soak else { return round < 150 };
         if started.elapsed() >= soak / 10 * u32::try_from(samples.len() + 1).unwrap() {
-            let descriptors = std::fs::read_dir(format!("/proc/{}/fd", rig.server.pid())).unwrap().count() as u64;
+            let descriptors =
+                std::fs::read_dir(format!("/proc/{}/fd", rig.server.pid())).unwrap().count() as u64;
             let sample @ [_, threads, resident] =
                 [descriptors, rig.server.status("Threads"), rig.server.status("VmRSS")];
             println!(
@@ -278,7 +318,10 @@ fn random_calls_agree_with_the_model() {
     };
     play("xfs", goes_on, |_| {});
     if let (Some(first), Some(last)) = (samples.first(), samples.last()) {
-        assert!(last[0] <= first[0] + 8 && last[1] <= first[1] + 8 && last[2] <= first[2] * 5 / 4, "something grew");
+        assert!(
+            last[0] <= first[0] + 8 && last[1] <= first[1] + 8 && last[2] <= first[2] * 5 / 4,
+            "something grew"
+        );
     }
 }
 
@@ -296,11 +339,17 @@ fn random_calls_agree_with_the_model_though_the_driver_is_killed_at_random() {
 
 #[test]
 fn volumes_that_follow_agree_with_the_model_though_any_process_is_killed_at_random() {
-    let (mut split, seed) = (Split::on_disks([("xfs", 6 * GIB), ("ext4", 6 * GIB)], &[]), crate::rig::seed());
-    let claims =
-        [("ext4", "thick"), ("ext4", "thin"), ("raw", "thick"), ("raw", "thin")].map(|(kind, provisioning)| {
-            split.claim(&format!("{kind} {provisioning}")).kind(kind).with("provisioning", provisioning).size(16 * MIB)
-        });
+    let mut split = Split::on_disks([("xfs", 6 * GIB), ("ext4", 6 * GIB)], &[]);
+    let seed = crate::rig::seed();
+    let claims = [("ext4", "thick"), ("ext4", "thin"), ("raw", "thick"), ("raw", "thin")].map(
+        |(kind, provisioning)| {
+            split
+                .claim(&format!("{kind} {provisioning}"))
+                .kind(kind)
+                .with("provisioning", provisioning)
+                .size(16 * MIB)
+        },
+    );
     let mut models: Vec<_> = claims
         .into_iter()
         .zip(seed * 100..)
@@ -316,24 +365,39 @@ fn volumes_that_follow_agree_with_the_model_though_any_process_is_killed_at_rand
             }
         });
         let settles_at = |images| {
-            eventually("the leftovers to go", || (split.images().iter().sum::<usize>() == images).then_some(true))
+            eventually("the leftovers to go", || {
+                (split.images().iter().sum::<usize>() == images).then_some(true)
+            })
         };
         compare(&split.sandbox, &models, settles_at);
     }
-    assert!(split.nodes.iter().all(|node| node.log().matches("receiving").count() >= 3), "too little moved");
+    assert!(
+        split.nodes.iter().all(|node| node.log().matches("receiving").count() >= 3),
+        "too little moved"
+    );
     for model in &models {
         eventually("the end", || {
-            model.volume.unpublish().and_then(|()| model.volume.unstage()).and_then(|()| model.volume.detach()).ok()
+            model
+                .volume
+                .unpublish()
+                .and_then(|()| model.volume.unstage())
+                .and_then(|()| model.volume.detach())
+                .ok()
         });
         eventually("the end", || {
-            model.volume.delete().and_then(|()| split.controller.csi.delete_snapshot(&model.snapshot_id)).ok()
+            model
+                .volume
+                .delete()
+                .and_then(|()| split.controller.csi.delete_snapshot(&model.snapshot_id))
+                .ok()
         });
     }
     split.await_images([0, 0]);
     split.sandbox.assert_no_volumes();
 }
 
-/// Random calls on volumes that age, while a neighbour keeps taking all the room that the pool offers.
+/// Random calls on volumes that age, while a neighbour keeps taking all the room that the pool
+/// offers.
 pub fn age(mut rig: Rig, rounds: u32) {
     rig.server.csi.insists = true;
     let seed = crate::rig::seed();
@@ -351,11 +415,14 @@ pub fn age(mut rig: Rig, rounds: u32) {
     let mut neighbour: Option<Volume> = None;
 
     for round in 0..rounds {
-        std::thread::scope(|scope| models.iter_mut().for_each(|model| drop(scope.spawn(|| model.step()))));
+        std::thread::scope(|scope| {
+            models.iter_mut().for_each(|model| drop(scope.spawn(|| model.step())))
+        });
         if round % 10 != 9 {
             continue;
         }
-        // Old snapshots are taken in the room that the neighbour leaves for a moment, and outlast their volumes.
+        // Old snapshots are taken in the room that the neighbour leaves for a moment, and outlast
+        // their volumes.
         neighbour.take().inspect(|neighbour| neighbour.delete().unwrap());
         while kept.len() > 4 {
             let (snapshot, _, _): (String, _, _) = kept.swap_remove(random.usize(..kept.len()));
@@ -372,14 +439,19 @@ pub fn age(mut rig: Rig, rounds: u32) {
             0 => Some(None),
             size => rig.claim("neighbour").kind("raw").size(size).try_create().ok().map(Some),
         });
-        let is_rewritable =
-            |model: &&Model| model.level == Attached || model.level > Attached && model.volume.kind == "raw";
+        let is_rewritable = |model: &&Model| {
+            model.level == Attached || model.level > Attached && model.volume.kind == "raw"
+        };
         for model in models[..3].iter().filter(is_rewritable) {
             model.volume.assert_can_be_rewritten();
         }
     }
     assert!(!kept.is_empty(), "the run showed too little");
-    let volumes = models.iter().filter(|model| model.level > Absent).map(|model| &model.volume).chain(&neighbour);
+    let volumes = models
+        .iter()
+        .filter(|model| model.level > Absent)
+        .map(|model| &model.volume)
+        .chain(&neighbour);
     for volume in volumes.clone() {
         volume.down();
         volume.assert_can_be_rewritten();
@@ -398,7 +470,8 @@ pub fn age(mut rig: Rig, rounds: u32) {
 #[test]
 fn thick_volumes_can_be_rewritten_whole_as_they_age_on_a_full_local_pool() {
     for filesystem in ["xfs", "ext4", "btrfs"] {
-        // With next to no reserve, a small error in the books shows. Pools that may drop a write keep 64 MiB.
+        // With next to no reserve, a small error in the books shows. Pools that may drop a write
+        // keep 64 MiB.
         age(Rig::on_fast_disk(filesystem, GIB, &["--reserve=4Mi", "--overcommit=1"]), 200);
     }
     let sandbox = Sandbox::new();

@@ -1,4 +1,5 @@
-//! Shared pools on a real NFS server, where the lock is the fence. The test runs itself in the guest.
+//! Shared pools on a real NFS server, where the lock is the fence. The test runs itself in the
+//! guest.
 
 use std::fs;
 use std::time::Instant;
@@ -8,14 +9,20 @@ use nix::sys::signal::Signal;
 use crate::rig::nfs::{LEASE_SECONDS, Nfs, SERVER};
 use crate::rig::split::{NODES, Split};
 use crate::rig::writer::{Writer, blocks_in};
-use crate::rig::{Code, GIB, MIB, Rig, Sandbox, Volume, assert_clean, eventually, file_in, guest, names_in, refused};
+use crate::rig::{
+    Code, GIB, MIB, Rig, Sandbox, Volume, assert_clean, eventually, file_in, guest, names_in,
+    refused,
+};
 use crate::sh;
 
 #[test]
 fn the_lock_fences_a_node_that_is_cut_off() {
     if !guest::is_inside() {
         let report = guest::run("--nocapture nfs::");
-        return report.lines().filter(|line| line.contains("NFS 4.")).for_each(|line| println!("{line}"));
+        return report
+            .lines()
+            .filter(|line| line.contains("NFS 4."))
+            .for_each(|line| println!("{line}"));
     }
     // They spend most of their time waiting for leases.
     std::thread::scope(|scope| {
@@ -29,17 +36,24 @@ fn the_lock_fences_a_node_that_is_cut_off() {
     a_client_that_recovers_lost_locks_is_not_taken_to_be_fenced();
 }
 
-/// The driver mounts the export itself, in each node's own network and not in the one that it runs in.
+/// The driver mounts the export itself, in each node's own network and not in the one that it runs
+/// in.
 fn two_clients(version: &'static str) -> (Nfs, Split) {
     let sandbox = Sandbox::with_network();
     let mut nfs = Nfs::start(&sandbox, version);
     nfs.export(&sandbox.disk("export", "xfs", GIB), "no_root_squash");
     let [a, b] = NODES.map(|node| format!("--host-pid={}", nfs.add_machine(node)));
     let export = format!("--nfs=default={SERVER}:/");
-    let split = Split::start_with(sandbox, "--shared-pool", [&[&export, &a], &[&export, &b]]).insistent();
-    eventually("both pools", || split.nodes.iter().all(|node| node.log().contains("fences=true")).then_some(()));
+    let split =
+        Split::start_with(sandbox, "--shared-pool", [&[&export, &a], &[&export, &b]]).insistent();
+    eventually("both pools", || {
+        split.nodes.iter().all(|node| node.log().contains("fences=true")).then_some(())
+    });
     let clients = nfs.clients();
-    assert!(NODES.iter().all(|node| clients.contains(&format!("NFSv{version} {node}"))), "{clients}");
+    assert!(
+        NODES.iter().all(|node| clients.contains(&format!("NFSv{version} {node}"))),
+        "{clients}"
+    );
     (nfs, split)
 }
 
@@ -52,7 +66,8 @@ fn survives_a_cut(version: &'static str, locks: bool) -> bool {
         split.nodes.iter().for_each(|node| fs::write(&node.failpoint, "skip image.lock").unwrap());
     }
     let old = split.claim("one").kind("ext4").size(32 * MIB).create();
-    let (new, image) = (split.on(1, &old), file_in(&split.sandbox.path("export"), &old.id, "img"));
+    let new = split.on(1, &old);
+    let image = file_in(&split.sandbox.path("export"), &old.id, "img");
     old.up();
     let writer = Writer::start(&[&old]);
 
@@ -73,7 +88,8 @@ fn survives_a_cut(version: &'static str, locks: bool) -> bool {
     let before = fs::read(&image).unwrap();
 
     nfs.set_link(0, "up");
-    // A block that landed just before the cut may be acknowledged only now. The new holder has that one.
+    // A block that landed just before the cut may be acknowledged only now. The new holder has that
+    // one.
     eventually("the old holder's next write", || {
         (writer.has_failed() || writer.acknowledged() > taken_over).then_some(())
     });
@@ -93,9 +109,15 @@ fn survives_a_cut(version: &'static str, locks: bool) -> bool {
     nfs.restart();
     crate::rig::write_synced(&new.target.join("later"), b"later").unwrap();
     let stale = split.sandbox.volume_devices().into_iter().find(|other| *other != device).unwrap();
-    let written =
-        crate::cmd!("dd", "if=/dev/zero", format!("of={}", stale.display()), "bs=4k", "count=1", "oflag=direct")
-            .output();
+    let written = crate::cmd!(
+        "dd",
+        "if=/dev/zero",
+        format!("of={}", stale.display()),
+        "bs=4k",
+        "count=1",
+        "oflag=direct"
+    )
+    .output();
     assert!(!written.unwrap().status.success());
 
     split.nodes[0].signal(Signal::SIGCONT);
@@ -106,17 +128,28 @@ fn survives_a_cut(version: &'static str, locks: bool) -> bool {
     assert_clean("ext4", &image);
     eventually("the volume to go back", || old.attach().ok());
     old.up();
-    assert!(blocks_in(&old) >= acknowledged && fs::read(old.target.join("later")).unwrap() == b"later");
+    assert!(
+        blocks_in(&old) >= acknowledged && fs::read(old.target.join("later")).unwrap() == b"later"
+    );
     old.remove();
     split.assert_nothing_left();
     is_fenced
 }
 
 fn space_and_copies_work(split: &Split, version: &str) {
-    let (log, is_newest) = (split.nodes[0].log(), version == "4.2");
-    assert_eq!([log.contains("reflink=true"), !log.contains("cannot reserve space")], [is_newest; 2], "{log}");
+    let log = split.nodes[0].log();
+    let is_newest = version == "4.2";
+    assert_eq!(
+        [log.contains("reflink=true"), !log.contains("cannot reserve space")],
+        [is_newest; 2],
+        "{log}"
+    );
     let large = split.claim("large").size(500 * MIB).create();
-    refused(split.claim("another").size(500 * MIB).try_create(), Code::ResourceExhausted, "has room for");
+    refused(
+        split.claim("another").size(500 * MIB).try_create(),
+        Code::ResourceExhausted,
+        "has room for",
+    );
     large.delete().unwrap();
 
     let volume = split.claim("source").kind("raw").size(4 * MIB).create();
@@ -125,14 +158,18 @@ fn space_and_copies_work(split: &Split, version: &str) {
     let snapshot = volume.snapshot("snap").unwrap();
     volume.write(2).unwrap();
     volume.expand(8 * MIB).unwrap();
-    let restored = split.on(1, &split.claim("restored").kind("raw").size(4 * MIB).from(&snapshot).create());
+    let restored =
+        split.on(1, &split.claim("restored").kind("raw").size(4 * MIB).from(&snapshot).create());
     restored.up();
     restored.assert_holds(1);
     // Two volumes that had a snapshot in common still share blocks when that has gone.
     let pool = split.sandbox.path("export");
     let shares = |volume: &Volume| {
         let folder = file_in(&pool, &volume.id, "img").with_file_name("");
-        let newest = names_in(&folder).iter().filter_map(|name| name.strip_suffix(".json")?.parse::<u32>().ok()).max();
+        let newest = names_in(&folder)
+            .iter()
+            .filter_map(|name| name.strip_suffix(".json")?.parse::<u32>().ok())
+            .max();
         fs::read_to_string(folder.join(format!("{}.json", newest.unwrap())))
             .map_or(true, |record| record.contains("shares"))
     };
@@ -140,7 +177,9 @@ fn space_and_copies_work(split: &Split, version: &str) {
     let bystander = split.claim("bystander").kind("raw").size(100 * MIB).create();
     let room = split.controller.csi.room(&[]);
     split.controller.csi.delete_snapshot(&bystander.snapshot("brief").unwrap()).unwrap();
-    eventually("the room to come back", || (split.controller.csi.room(&[]) + 2 * MIB >= room).then_some(()));
+    eventually("the room to come back", || {
+        (split.controller.csi.room(&[]) + 2 * MIB >= room).then_some(())
+    });
     assert_eq!([&bystander, &volume, &restored].map(shares), [false, is_newest, is_newest]);
     restored.remove();
     eventually("the last relative to count once", || (!shares(&volume)).then_some(()));
@@ -153,13 +192,20 @@ fn a_full_server_loses_no_acknowledged_write() {
         let nfs = Nfs::start(&sandbox, "4.2");
         let export = sandbox.disk("export", filesystem, GIB);
         nfs.export(&export, "no_root_squash");
-        let mut rig =
-            Rig::serving_as("--shared-pool", sandbox.path("pool"), sandbox, &[&format!("--nfs=default={SERVER}:/")]);
+        let mut rig = Rig::serving_as(
+            "--shared-pool",
+            sandbox.path("pool"),
+            sandbox,
+            &[&format!("--nfs=default={SERVER}:/")],
+        );
         rig.server.csi.insists = true;
-        let room = eventually("the pool", || rig.capacity(&[]).ok().filter(|room| room.available_capacity > 0));
+        let room = eventually("the pool", || {
+            rig.capacity(&[]).ok().filter(|room| room.available_capacity > 0)
+        });
         assert_eq!(rig.capacity(&[("provisioning", "thin")]).unwrap(), room);
         if filesystem == "btrfs" {
-            // Its allocated blocks are good for one write, so there even a thick volume may need new ones.
+            // Its allocated blocks are good for one write, so there even a thick volume may need
+            // new ones.
             assert!(rig.server.log().contains("cannot reserve space"));
             continue;
         }
@@ -168,8 +214,13 @@ fn a_full_server_loses_no_acknowledged_write() {
             fs::write(&rig.server.failpoint, "skip room.guard").unwrap();
         }
         let (acknowledged, lost) = super::lost_writes::fill_under_a_writer(&volume, &export);
-        println!("NFS 4.2, filled, guard {is_guarded}: {lost} of {acknowledged} acknowledged writes lost");
-        assert!(acknowledged > 0 && (lost == 0) == is_guarded, "without the guard this has to fail");
+        println!(
+            "NFS 4.2, filled, guard {is_guarded}: {lost} of {acknowledged} acknowledged writes lost"
+        );
+        assert!(
+            acknowledged > 0 && (lost == 0) == is_guarded,
+            "without the guard this has to fail"
+        );
         volume.remove();
     }
 }
@@ -186,8 +237,9 @@ fn thick_volumes_can_be_rewritten_whole_as_they_age() {
 
 fn unfit_mounts_are_reported() {
     let sandbox = Sandbox::with_network();
-    let (nfs, export, pool) =
-        (Nfs::start(&sandbox, "4.2"), sandbox.disk("export", "ext4", 512 * MIB), sandbox.path("pool"));
+    let nfs = Nfs::start(&sandbox, "4.2");
+    let export = sandbox.disk("export", "ext4", 512 * MIB);
+    let pool = sandbox.path("pool");
     nfs.export(&export, "root_squash");
     // Nothing listens on that port, and the driver starts all the same.
     let flags = [
@@ -199,21 +251,31 @@ fn unfit_mounts_are_reported() {
         format!("--nfs=dead={SERVER}:/?port=9,squashed={SERVER}:/?nosharecache"),
     ];
     sh!("mount", "--mkdir", "-t", "nfs4", "-osoft", format!("{SERVER}:/"), pool);
-    let mut rig = Rig::serving_as("--shared-pool", pool, sandbox, &flags.each_ref().map(String::as_str));
-    eventually("the squashing to be reported", || rig.server.log().contains("no_root_squash").then_some(()));
+    let mut rig =
+        Rig::serving_as("--shared-pool", pool, sandbox, &flags.each_ref().map(String::as_str));
+    eventually("the squashing to be reported", || {
+        rig.server.log().contains("no_root_squash").then_some(())
+    });
     nfs.export(&export, "no_root_squash");
-    eventually("the soft mount to be reported", || rig.server.log().contains("mount it hard").then_some(()));
+    eventually("the soft mount to be reported", || {
+        rig.server.log().contains("mount it hard").then_some(())
+    });
     refused(rig.claim("one").try_create(), Code::Unavailable, "");
     rig.server.kill();
 }
 
-/// The setting is the guest kernel's own, so this runs alone. It also shows that a mount outlives the driver.
+/// The setting is the guest kernel's own, so this runs alone. It also shows that a mount outlives
+/// the driver.
 fn a_client_that_recovers_lost_locks_is_not_taken_to_be_fenced() {
     let sandbox = Sandbox::with_network();
     let nfs = Nfs::start(&sandbox, "4.2");
     nfs.export(&sandbox.disk("export", "ext4", 512 * MIB), "no_root_squash");
-    let mut rig =
-        Rig::serving_as("--shared-pool", sandbox.path("pool"), sandbox, &[&format!("--nfs=default={SERVER}:/")]);
+    let mut rig = Rig::serving_as(
+        "--shared-pool",
+        sandbox.path("pool"),
+        sandbox,
+        &[&format!("--nfs=default={SERVER}:/")],
+    );
     eventually("the pool", || rig.server.log().contains("fences=true").then_some(()));
     fs::write("/sys/module/nfs/parameters/recover_lost_locks", "Y").unwrap();
     rig.server.restart();

@@ -10,8 +10,11 @@ use crate::sh;
 fn volumes_go_to_the_pool_that_the_class_names() {
     let sandbox = Sandbox::new();
     let fast = sandbox.disk("fast", "xfs", GIB);
-    let rig =
-        Rig::serving(sandbox.path("pool"), sandbox, &[&format!("--pool=Fast={}", fast.display()), "--reserve=fast=0"]);
+    let rig = Rig::serving(
+        sandbox.path("pool"),
+        sandbox,
+        &[&format!("--pool=Fast={}", fast.display()), "--reserve=fast=0"],
+    );
     let volume = rig.claim("one").with("pool", "FAST").up();
     assert!(fast.join(format!("images/{}.img", volume.id)).exists());
     assert!((500 * MIB..GIB).contains(&rig.room(&[("pool", "fast")])));
@@ -126,7 +129,8 @@ fn a_newer_or_headless_pool_is_refused_and_left_alone() {
 #[test]
 fn a_damaged_or_newer_record_affects_its_volume_alone() {
     let mut rig = Rig::new();
-    let (claim, other) = (rig.claim("one"), rig.claim("other").create());
+    let claim = rig.claim("one");
+    let other = rig.claim("other").create();
     let volume = claim.up();
     volume.write(1).unwrap();
     let path = rig.file(&volume, "json");
@@ -135,12 +139,21 @@ fn a_damaged_or_newer_record_affects_its_volume_alone() {
         (Some(original[..90].to_owned()), Code::DataLoss, "is damaged"),
         (Some(fs::read_to_string(rig.file(&other, "json")).unwrap()), Code::DataLoss, "is damaged"),
         (None, Code::DataLoss, "is missing"),
-        (Some(original.replace(r#""format": 2"#, r#""format": 3"#)), Code::FailedPrecondition, "upgrade Bowline"),
+        (
+            Some(original.replace(r#""format": 2"#, r#""format": 3"#)),
+            Code::FailedPrecondition,
+            "upgrade Bowline",
+        ),
     ];
     for (text, code, words) in faults {
         text.clone().map_or_else(|| fs::remove_file(&path), |text| fs::write(&path, text)).unwrap();
         rig.server.restart();
-        for outcome in [volume.stage(), volume.delete(), volume.expand(GIB).map(drop), claim.try_create().map(drop)] {
+        for outcome in [
+            volume.stage(),
+            volume.delete(),
+            volume.expand(GIB).map(drop),
+            claim.try_create().map(drop),
+        ] {
             refused(outcome, code, words);
         }
         assert_eq!(rig.list().unwrap()[&volume.id], [NODE]);
@@ -160,7 +173,8 @@ fn a_missing_or_short_image_is_an_error_and_never_an_empty_volume() {
     let volume = rig.claim("one").up();
     volume.write(1).unwrap();
     volume.down();
-    let (image, aside) = (rig.image(&volume), rig.sandbox.path("aside"));
+    let image = rig.image(&volume);
+    let aside = rig.sandbox.path("aside");
     fs::rename(&image, &aside).unwrap();
     refused(volume.attach(), Code::DataLoss, "is missing");
     fs::write(&image, "short").unwrap();

@@ -20,7 +20,8 @@ fn power_on(rig: &mut Rig) {
     rig.server.restart();
 }
 
-/// What can be seen of a volume: its size and whether it is attached, and whether it has a snapshot.
+/// What can be seen of a volume: its size and whether it is attached, and whether it has a
+/// snapshot.
 type State = (Option<(u64, bool)>, bool);
 
 /// Takes volumes through their lives until a call fails. Gives, for each, the state after the last
@@ -30,7 +31,8 @@ fn churn(claim: &Claim, calls: &AtomicU32) -> HashMap<String, [State; 2]> {
     for round in 0.. {
         let mut claim = claim.clone();
         claim.request.name = format!("churn-{round}");
-        let (name, volume) = (&claim.request.name, || claim.try_create());
+        let name = &claim.request.name;
+        let volume = || claim.try_create();
         let Ok(made) = volume() else { break };
         let steps: [(&dyn Fn() -> Outcome, State); 5] = [
             (
@@ -61,12 +63,20 @@ fn churn(claim: &Claim, calls: &AtomicU32) -> HashMap<String, [State; 2]> {
 #[test]
 fn every_acknowledged_call_and_synced_write_survives() {
     let mut random = fastrand::Rng::with_seed(crate::rig::seed());
-    for (pool, kind) in
-        [("xfs", "xfs"), ("xfs", "ext4"), ("xfs", "raw"), ("ext4", "xfs"), ("ext4", "btrfs"), ("ext4", "raw")]
-    {
+    for (pool, kind) in [
+        ("xfs", "xfs"),
+        ("xfs", "ext4"),
+        ("xfs", "raw"),
+        ("ext4", "xfs"),
+        ("ext4", "btrfs"),
+        ("ext4", "raw"),
+    ] {
         let mut rig = Rig::on_disk(pool, 2 * GIB, &[]);
-        let volumes = [rig.claim("thick").kind(kind).up(), rig.claim("thin").kind(kind).thin().up()];
-        let (writer, calls, enough) = (Writer::start(&volumes.each_ref()), AtomicU32::new(0), random.u32(15..40));
+        let volumes =
+            [rig.claim("thick").kind(kind).up(), rig.claim("thin").kind(kind).thin().up()];
+        let writer = Writer::start(&volumes.each_ref());
+        let calls = AtomicU32::new(0);
+        let enough = random.u32(15..40);
         let claim = rig.claim("").kind("raw").size(MIB);
         let (states, acknowledged) = std::thread::scope(|scope| {
             let churning = scope.spawn(|| churn(&claim, &calls));
@@ -80,16 +90,29 @@ fn every_acknowledged_call_and_synced_write_survives() {
         for (id, possible) in states {
             let volume = Volume { id: id.clone(), ..volumes[0].used_as("raw") };
             let found = volume.get();
-            assert!(found.as_ref().err().is_none_or(|status| status.code() == tonic::Code::NotFound), "{found:?}");
+            assert!(
+                found.as_ref().err().is_none_or(|status| status.code() == tonic::Code::NotFound),
+                "{found:?}"
+            );
             let has_snapshot = snapshots.iter().any(|snapshot| snapshot.source_volume_id == id);
-            let state = (found.ok().map(|(size, holders)| (size, !holders.is_empty())), has_snapshot);
-            assert!(possible.contains(&state), "{kind} on {pool}: {state:?} is not among {possible:?}");
+            let state =
+                (found.ok().map(|(size, holders)| (size, !holders.is_empty())), has_snapshot);
+            assert!(
+                possible.contains(&state),
+                "{kind} on {pool}: {state:?} is not among {possible:?}"
+            );
             // Its id was written to it before it was grown.
-            let is_marked =
-                |volume: &Volume| std::fs::read(volume.attach().unwrap()).unwrap().starts_with(id.as_bytes());
+            let is_marked = |volume: &Volume| {
+                std::fs::read(volume.attach().unwrap()).unwrap().starts_with(id.as_bytes())
+            };
             assert!(state.0.is_none_or(|(size, _)| is_marked(&volume) || size == MIB));
             for snapshot in snapshots.iter().filter(|snapshot| snapshot.source_volume_id == id) {
-                let restored = rig.claim("restored").kind("raw").size(2 * MIB).from(&snapshot.snapshot_id).create();
+                let restored = rig
+                    .claim("restored")
+                    .kind("raw")
+                    .size(2 * MIB)
+                    .from(&snapshot.snapshot_id)
+                    .create();
                 assert!(is_marked(&restored));
                 restored.remove();
                 rig.delete_snapshot(&snapshot.snapshot_id).unwrap();
@@ -102,7 +125,10 @@ fn every_acknowledged_call_and_synced_write_survives() {
             volume.remove();
         }
         // The creation that the cut interrupted may have gone through.
-        rig.list().unwrap().into_keys().for_each(|id| Volume { id, ..volumes[0].clone() }.delete().unwrap());
+        rig.list()
+            .unwrap()
+            .into_keys()
+            .for_each(|id| Volume { id, ..volumes[0].clone() }.delete().unwrap());
         rig.assert_nothing_left();
     }
 }
@@ -116,7 +142,8 @@ fn without_the_directorys_fsync_an_acknowledged_attach_is_lost() {
             sh!("mount", "-oremount,commit=600", rig.pool);
         }
         let volume = rig.claim("one").create();
-        std::fs::write(&rig.server.failpoint, if syncs { "" } else { "skip directory.sync" }).unwrap();
+        std::fs::write(&rig.server.failpoint, if syncs { "" } else { "skip directory.sync" })
+            .unwrap();
         volume.attach().unwrap();
         cut_power(&rig);
         power_on(&mut rig);

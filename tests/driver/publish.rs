@@ -38,7 +38,8 @@ fn each_single_node_mode_is_enforced() {
     for kind in ["xfs", "raw"] {
         let shared = rig.claim(kind).kind(kind).create();
         for mode in [Mode::SingleNodeWriter, Mode::SingleNodeMultiWriter] {
-            let (first, second) = (Volume { mode, ..shared.clone() }, Volume { mode, ..shared.for_pod("second") });
+            let first = Volume { mode, ..shared.clone() };
+            let second = Volume { mode, ..shared.for_pod("second") };
             first.up();
             second.publish().unwrap();
             second.write(1).unwrap();
@@ -69,7 +70,8 @@ fn each_single_node_mode_is_enforced() {
 fn publish_takes_only_a_staging_path_that_holds_this_very_volume() {
     let rig = Rig::new();
     for kind in KINDS {
-        let (volume, other) = (rig.claim(kind).kind(kind).create(), rig.claim("other").kind(kind).up());
+        let volume = rig.claim(kind).kind(kind).create();
+        let other = rig.claim("other").kind(kind).up();
         volume.attach().unwrap();
         fs::create_dir_all(&volume.staging).unwrap();
         refused(volume.publish(), Code::FailedPrecondition, "does not hold this volume");
@@ -110,17 +112,25 @@ fn usage_counts_bytes_and_inodes() {
         sh!("sync", "-f", volume.target);
         let after = volume.stats().unwrap();
         assert_eq!(after[0].total.cast_unsigned(), volume.visible_size());
-        assert!(after[0].used >= before[0].used + (1 << 20) && after[0].available <= after[0].total - after[0].used);
+        assert!(
+            after[0].used >= before[0].used + (1 << 20)
+                && after[0].available <= after[0].total - after[0].used
+        );
         // btrfs has no fixed number of inodes, and reports none.
         assert_eq!(after[1].used - before[1].used, i64::from(kind != "btrfs"));
-        refused(Volume { target: rig.pool.clone(), ..volume }.stats(), Code::NotFound, "not mounted");
+        refused(
+            Volume { target: rig.pool.clone(), ..volume }.stats(),
+            Code::NotFound,
+            "not mounted",
+        );
     }
 }
 
 #[test]
 fn raw_usage_is_found_through_kubelets_own_bind_mount() {
     let rig = Rig::new();
-    let (volume, other) = (rig.claim("one").kind("raw").size(8 * MIB).up(), rig.claim("other").kind("raw").up());
+    let volume = rig.claim("one").kind("raw").size(8 * MIB).up();
+    let other = rig.claim("other").kind("raw").up();
     let kubelets = volume.for_pod("dev");
     File::create(&kubelets.target).unwrap();
     sh!("mount", "--bind", volume.target, kubelets.target);
@@ -148,7 +158,8 @@ fn what_a_pod_does_to_its_raw_device_does_not_reach_the_next_volume() {
     use std::os::unix::fs::MetadataExt;
     let rig = Rig::new();
     // More rounds than there are spare devices, and with each kind of successor.
-    for (round, kind) in ["raw", "raw", "raw", "ext4", "raw", "raw", "raw"].into_iter().enumerate() {
+    for (round, kind) in ["raw", "raw", "raw", "ext4", "raw", "raw", "raw"].into_iter().enumerate()
+    {
         let volume = rig.claim(&round.to_string()).kind(kind).size(16 * MIB).create();
         let device = volume.up();
         let found = device.metadata().unwrap();

@@ -7,12 +7,14 @@ use crate::rig::{Code, MIB, Volume, eventually, file_in, names_in};
 
 #[test]
 fn racing_to_attach_grow_and_delete_never_gives_two_writers() {
-    let (rivals, mut random) = (Share::Gluster.rivals(&[]).insistent(), fastrand::Rng::with_seed(crate::rig::seed()));
+    let rivals = Share::Gluster.rivals(&[]).insistent();
+    let mut random = fastrand::Rng::with_seed(crate::rig::seed());
     let mut contested = 0;
     for round in 0..200 {
         // One name throughout, so that what a node has cached of the last volume could mislead it.
-        let volumes =
-            rivals.race(|index| rivals.claim(index, "one").kind("raw").thin().size(MIB).try_create().unwrap());
+        let volumes = rivals.race(|index| {
+            rivals.claim(index, "one").kind("raw").thin().size(MIB).try_create().unwrap()
+        });
         let plans = [(); 2].map(|()| {
             let mut plan = vec!["attach", "grow"];
             plan.extend((random.u8(0..4) == 0).then_some("delete"));
@@ -27,16 +29,24 @@ fn racing_to_attach_grow_and_delete_never_gives_two_writers() {
                     "grow" => volume.expand((2 + index as u64) * MIB).map(drop),
                     _ => volume.delete(),
                 };
-                let is_fair =
-                    |status: &tonic::Status| matches!(status.code(), Code::NotFound | Code::FailedPrecondition);
-                assert!(outcome.as_ref().err().is_none_or(is_fair), "round {round}, {step}: {outcome:?}");
+                let is_fair = |status: &tonic::Status| {
+                    matches!(status.code(), Code::NotFound | Code::FailedPrecondition)
+                };
+                assert!(
+                    outcome.as_ref().err().is_none_or(is_fair),
+                    "round {round}, {step}: {outcome:?}"
+                );
                 outcome.is_ok()
             };
             plans[index].iter().copied().filter(succeeds).collect::<Vec<_>>()
         });
 
         let done = |step| outcomes.iter().filter(|done| done.contains(&step)).count();
-        assert_eq!(rivals.sandbox.volume_devices().len(), done("attach"), "round {round}: {outcomes:?}");
+        assert_eq!(
+            rivals.sandbox.volume_devices().len(),
+            done("attach"),
+            "round {round}: {outcomes:?}"
+        );
         assert_eq!(done("attach") + done("delete").min(1), 1, "round {round}: {outcomes:?}");
         for volume in &volumes {
             let Some(winner) = outcomes.iter().position(|done| done.contains(&"attach")) else {
@@ -45,7 +55,10 @@ fn racing_to_attach_grow_and_delete_never_gives_two_writers() {
             };
             assert_eq!(volume.get().unwrap(), (3 * MIB, vec![volumes[winner].node_id.clone()]));
             assert_eq!(
-                file_in(&rivals.sandbox.path("shared/brick"), &volume.id, "img").metadata().unwrap().size(),
+                file_in(&rivals.sandbox.path("shared/brick"), &volume.id, "img")
+                    .metadata()
+                    .unwrap()
+                    .size(),
                 3 * MIB
             );
             contested += 1;
@@ -63,8 +76,12 @@ fn nodes_that_reserve_at_once_never_promise_the_same_space() {
     let rivals = Share::Gluster.rivals(&["--overcommit=1"]).insistent();
     let room = rivals.servers[0].csi.room(&[]);
     for provisioning in ["thin", "thick"].repeat(10) {
-        let claim =
-            |index| rivals.claim(index, &index.to_string()).with("provisioning", provisioning).size(room * 2 / 3);
+        let claim = |index| {
+            rivals
+                .claim(index, &index.to_string())
+                .with("provisioning", provisioning)
+                .size(room * 2 / 3)
+        };
         let outcomes = rivals.race(|index| claim(index).try_create());
         let (made, refused): (Vec<_>, Vec<_>) = outcomes.into_iter().partition(Result::is_ok);
         assert_eq!(made.len(), 1, "{provisioning}");
@@ -77,7 +94,14 @@ fn nodes_that_reserve_at_once_never_promise_the_same_space() {
     // Every one of these fits, and none may be lost from the books.
     rivals.race(|index| {
         (0..20).for_each(|count| {
-            drop(rivals.claim(index, &format!("{index} {count}")).thin().size(16 * MIB).try_create().unwrap())
+            drop(
+                rivals
+                    .claim(index, &format!("{index} {count}"))
+                    .thin()
+                    .size(16 * MIB)
+                    .try_create()
+                    .unwrap(),
+            )
         })
     });
     for server in &rivals.servers {

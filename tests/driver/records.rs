@@ -20,8 +20,9 @@ fn moved_to_the_second_node(split: &Split) -> Volume {
 fn the_spare_is_a_copy_of_the_record_from_the_start_and_after_a_restart() {
     let mut rig = Rig::new();
     let volume = rig.claim("one").create();
-    let assert_same =
-        |rig: &Rig| assert_eq!(sh!("cat", rig.file(&volume, "spare")), sh!("cat", rig.file(&volume, "json")));
+    let assert_same = |rig: &Rig| {
+        assert_eq!(sh!("cat", rig.file(&volume, "spare")), sh!("cat", rig.file(&volume, "json")))
+    };
     assert_same(&rig);
     volume.up();
     assert_same(&rig);
@@ -36,7 +37,8 @@ fn a_damaged_record_is_mended_under_a_running_pod_by_any_of_its_names() {
     let volume = rig.claim("pvc-1").of_claim("shop", "data").up();
     volume.write(1).unwrap();
     let original = rig.record(&volume);
-    for (name, damage) in [(&*volume.id, Some("{\"form")), ("PVC-1", Some("")), ("shop/data", None)] {
+    for (name, damage) in [(&*volume.id, Some("{\"form")), ("PVC-1", Some("")), ("shop/data", None)]
+    {
         let path = rig.file(&volume, "json");
         damage.map_or_else(|| fs::remove_file(&path), |text| fs::write(&path, text)).unwrap();
         rig.server.restart();
@@ -82,7 +84,12 @@ fn a_record_that_is_lost_with_its_spare_is_rebuilt_from_the_image() {
             assert!(rig.server.command(&["repair", kind]).unwrap_err().contains("--block"));
         }
         let described: &[&str] = if kind == "raw" { &["--block"] } else { &[] };
-        assert!(rig.server.command(&[&["repair", kind], described].concat()).unwrap().contains("from the image"));
+        assert!(
+            rig.server
+                .command(&[&["repair", kind], described].concat())
+                .unwrap()
+                .contains("from the image")
+        );
         volume.up();
         volume.assert_holds(1);
         assert_eq!(volume.get().unwrap().0, volume.size);
@@ -97,10 +104,10 @@ fn a_drafts_record_over_a_volume_that_has_moved_does_not_get_it_deleted() {
     let volume = moved_to_the_second_node(&split);
     let pool = split.sandbox.path("node-b");
     // What format 1 left in the spare after a move, copied over the record.
-    let mut draft: serde_json::Value = serde_json::from_str(&sh!("cat", file_in(&pool, &volume.id, "json"))).unwrap();
+    let mut draft: serde_json::Value =
+        serde_json::from_str(&sh!("cat", file_in(&pool, &volume.id, "json"))).unwrap();
     draft["progress"] = draft["size"].clone();
-    draft["passage"] =
-        serde_json::json!({"arriving": {"from": volume.id.split('-').nth(1), "ticket": 7, "base": null}});
+    draft["passage"] = serde_json::json!({"arriving": {"from": volume.id.split('-').nth(1), "ticket": 7, "base": null}});
     split.nodes[1].stop();
     for extension in ["json", "spare"] {
         fs::write(file_in(&pool, &volume.id, extension), draft.to_string()).unwrap();
@@ -121,15 +128,20 @@ fn a_drafts_record_over_a_volume_that_has_moved_does_not_get_it_deleted() {
 fn mending_the_record_of_a_copy_that_was_handed_over_does_not_make_a_second_volume() {
     let mut split = Split::new().insistent();
     let volume = split.claim("pvc-1").kind("raw").size(2 * MIB).follows().on("node-a").create();
-    let (moved, old_pool) = (split.on(1, &volume), split.sandbox.path("node-a"));
+    let moved = split.on(1, &volume);
+    let old_pool = split.sandbox.path("node-a");
     fs::write(&split.controller.failpoint, "move.activated").unwrap();
-    Volume { controller: moved.controller.impatient(std::time::Duration::from_secs(60)), ..moved.clone() }
-        .attach()
-        .unwrap_err();
+    Volume {
+        controller: moved.controller.impatient(std::time::Duration::from_secs(60)),
+        ..moved.clone()
+    }
+    .attach()
+    .unwrap_err();
     split.nodes[0].stop();
     let mut behind: serde_json::Value =
         serde_json::from_str(&sh!("cat", file_in(&old_pool, &volume.id, "json"))).unwrap();
-    behind["passage"] = serde_json::json!({"leaving": {"ticket": behind["passage"]["handed_over"]["ticket"]}});
+    behind["passage"] =
+        serde_json::json!({"leaving": {"ticket": behind["passage"]["handed_over"]["ticket"]}});
     fs::write(file_in(&old_pool, &volume.id, "spare"), behind.to_string()).unwrap();
     fs::write(file_in(&old_pool, &volume.id, "json"), "").unwrap();
     split.nodes[1].stop();
@@ -151,7 +163,11 @@ fn a_shared_record_is_mended_by_the_node_that_has_the_volume() {
     volume.write(1).unwrap();
     let folder = split.image(&volume).with_file_name("");
     // The generation before this one has no holder.
-    fs::write(folder.join(names_in(&folder).iter().rfind(|name| name.ends_with(".json")).unwrap()), "{").unwrap();
+    fs::write(
+        folder.join(names_in(&folder).iter().rfind(|name| name.ends_with(".json")).unwrap()),
+        "{",
+    )
+    .unwrap();
     refused(volume.get(), Code::DataLoss, "is damaged");
     split.command(&["repair", "one"]).unwrap();
     assert_eq!(volume.get().unwrap().1, ["node-b"]);
@@ -167,10 +183,13 @@ fn an_activation_that_fails_half_way_keeps_the_source_until_it_has_been_finished
     volume.down();
     let moved = split.on(1, &volume);
     let draft = file_in(&split.sandbox.path("node-b"), &volume.id, "draft");
-    let hold =
-        |server: &crate::rig::Server, point: &str| fs::write(&server.failpoint, format!("hold {point}")).unwrap();
+    let hold = |server: &crate::rig::Server, point: &str| {
+        fs::write(&server.failpoint, format!("hold {point}")).unwrap()
+    };
     let await_hold = |server: &crate::rig::Server| {
-        eventually("the step", || fs::read_to_string(&server.failpoint).unwrap().starts_with("held").then_some(()));
+        eventually("the step", || {
+            fs::read_to_string(&server.failpoint).unwrap().starts_with("held").then_some(())
+        });
     };
     hold(&split.controller, "move.handed_over");
     std::thread::scope(|scope| {
@@ -217,23 +236,32 @@ fn the_draft_that_a_source_has_handed_over_to_outlives_its_record() {
         volume.down();
         let moved = split.on(1, &volume);
         fs::write(&split.controller.failpoint, "move.handed_over").unwrap();
-        Volume { controller: moved.controller.impatient(std::time::Duration::from_secs(60)), ..moved.clone() }
-            .attach()
-            .unwrap_err();
+        Volume {
+            controller: moved.controller.impatient(std::time::Duration::from_secs(60)),
+            ..moved.clone()
+        }
+        .attach()
+        .unwrap_err();
         split.nodes[1].stop();
-        let [record, spare] = ["json", "spare"].map(|part| file_in(&split.sandbox.path("node-b"), &volume.id, part));
+        let [record, spare] =
+            ["json", "spare"].map(|part| file_in(&split.sandbox.path("node-b"), &volume.id, part));
         let mut behind: serde_json::Value = serde_json::from_str(&sh!("cat", record)).unwrap();
         behind["progress"] = 0.into();
         match damage {
             "the record is gone" => fs::remove_file(&record),
-            "the spare is behind" => fs::write(&record, "").and(fs::write(&spare, behind.to_string())),
+            "the spare is behind" => {
+                fs::write(&record, "").and(fs::write(&spare, behind.to_string()))
+            }
             _ => fs::write(&record, [0; 4096]).and(fs::write(&spare, [0; 4096])),
         }
         .unwrap();
         split.nodes[1].restart();
         split.controller.restart();
         refused(moved.attach(), Code::DataLoss, "bowline repair");
-        assert!(split.command(&["repair", &volume.id]).unwrap().contains("from the source of its move"), "{damage}");
+        assert!(
+            split.command(&["repair", &volume.id]).unwrap().contains("from the source of its move"),
+            "{damage}"
+        );
         moved.up();
         moved.assert_holds(1);
         split.await_images([0, 1]);

@@ -12,9 +12,11 @@ fn only_a_few_mkfs_programs_run_at_once() {
     let log = rig.sandbox.path("runs");
     let script = format!(r#"echo + >>{0}; sleep 0.3; $REAL "$@" && echo - >>{0}"#, log.display());
     rig.server.wrap_program("mkfs.ext4", &script);
-    let volumes: Vec<_> = (0..12).map(|index| rig.claim(&index.to_string()).size(16 * MIB).create()).collect();
+    let volumes: Vec<_> =
+        (0..12).map(|index| rig.claim(&index.to_string()).size(16 * MIB).create()).collect();
     std::thread::scope(|scope| volumes.iter().for_each(|volume| drop(scope.spawn(|| volume.up()))));
-    let (marks, mut running) = (fs::read_to_string(log).unwrap(), 0);
+    let marks = fs::read_to_string(log).unwrap();
+    let mut running = 0;
     for mark in marks.lines() {
         running += if mark == "+" { 1 } else { -1 };
         assert!(running <= 8);
@@ -38,14 +40,20 @@ fn a_lost_and_found_with_something_in_it_stays() {
 fn two_drivers_that_compete_for_device_numbers_each_get_their_own() {
     let mut rig = Rig::new();
     let pool = format!("--pool=default={}", rig.sandbox.path("second").display());
-    let second = crate::rig::Server::start(&rig.sandbox, "second", &["serve", "--node-id=node-a", &pool]);
+    let second =
+        crate::rig::Server::start(&rig.sandbox, "second", &["serve", "--node-id=node-a", &pool]);
     rig.server.restart();
-    let claims =
-        (0..24).map(|index| crate::rig::Claim::new([&*rig, &second.csi][index % 2], &rig.sandbox, &index.to_string()));
+    let claims = (0..24).map(|index| {
+        crate::rig::Claim::new([&*rig, &second.csi][index % 2], &rig.sandbox, &index.to_string())
+    });
     let volumes: Vec<_> = claims.map(|claim| claim.kind("raw").thin().size(MIB).create()).collect();
     std::thread::scope(|scope| {
         for volume in &volumes {
-            scope.spawn(|| assert!(attribute(&volume.attach().unwrap(), "loop/backing_file").contains(&volume.id)));
+            scope.spawn(|| {
+                assert!(
+                    attribute(&volume.attach().unwrap(), "loop/backing_file").contains(&volume.id)
+                )
+            });
         }
     });
     volumes.iter().for_each(Volume::remove);
@@ -56,7 +64,10 @@ fn losing_direct_io_to_a_disk_of_larger_sectors_is_noticed() {
     let sandbox = Sandbox::new();
     let pool = sandbox.disk_of_large_sectors("pool", "ext4");
     let rig = Rig::serving(pool, sandbox, &[]);
-    assert_eq!(attribute(&rig.claim("large").size(16 * MIB).create().attach().unwrap(), "loop/dio"), "1");
+    assert_eq!(
+        attribute(&rig.claim("large").size(16 * MIB).create().attach().unwrap(), "loop/dio"),
+        "1"
+    );
     assert!(!rig.server.log().contains("cached twice"));
     let device = rig.claim("small").kind("raw").size(MIB).create().attach().unwrap();
     assert_eq!(attribute(&device, "queue/logical_block_size"), "512");
@@ -85,12 +96,20 @@ fn an_ext4_with_errors_says_why_it_will_not_grow_and_grows_once_it_is_checked() 
     let rig = Rig::new();
     let volume = rig.claim("one").size(16 * MIB).create().with_flags(&["errors=continue"]);
     let device = volume.up();
-    fs::write(format!("/sys/fs/ext4/{}/trigger_fs_error", device.file_name().unwrap().display()), "test").unwrap();
+    fs::write(
+        format!("/sys/fs/ext4/{}/trigger_fs_error", device.file_name().unwrap().display()),
+        "test",
+    )
+    .unwrap();
     volume.expand(GIB).unwrap();
-    // The superblock gets the error a moment later. Where growth is allowed at all, the kernel knows it at once.
+    // The superblock gets the error a moment later. Where growth is allowed at all, the kernel
+    // knows it at once.
     assert!(!can_grow_ext4_online() || volume.expand_on_node(GIB).is_err());
     crate::rig::eventually("the cause", || {
-        volume.expand_on_node(GIB).err().filter(|status| status.message().contains("recorded errors"))
+        volume
+            .expand_on_node(GIB)
+            .err()
+            .filter(|status| status.message().contains("recorded errors"))
     });
     refused(volume.expand_on_node(GIB), Code::FailedPrecondition, "next staged");
     volume.down();
@@ -108,7 +127,10 @@ fn the_filesystem_under_a_vanished_mount_is_never_the_one_frozen() {
     volume.snapshot("snap").unwrap_err();
     // EINVAL is the kernel's answer for a filesystem that is not frozen.
     let thaw = cmd!("fsfreeze", "--unfreeze", underneath).env("LC_ALL", "C").output().unwrap();
-    assert!(String::from_utf8_lossy(&thaw.stderr).contains("unfreeze failed: Invalid argument"), "{thaw:?}");
+    assert!(
+        String::from_utf8_lossy(&thaw.stderr).contains("unfreeze failed: Invalid argument"),
+        "{thaw:?}"
+    );
     rig.server.restart();
 }
 
@@ -116,9 +138,12 @@ fn the_filesystem_under_a_vanished_mount_is_never_the_one_frozen() {
 fn every_volume_can_be_found_from_its_pool_alone_and_one_claim_is_not_given_two() {
     let rig = Rig::new();
     let claim = |name| {
-        rig.claim(name).with("csi.storage.k8s.io/pvc/name", "data").with("csi.storage.k8s.io/pvc/namespace", "default")
+        rig.claim(name)
+            .with("csi.storage.k8s.io/pvc/name", "data")
+            .with("csi.storage.k8s.io/pvc/namespace", "default")
     };
-    let print = || crate::rig::server::bowline().arg("pvs").arg(&rig.server.arguments[3]).output().unwrap();
+    let print =
+        || crate::rig::server::bowline().arg("pvs").arg(&rig.server.arguments[3]).output().unwrap();
     let orphan = claim("orphan").create();
     let printed: serde_json::Value = serde_json::from_slice(&print().stdout).unwrap();
     assert!(
@@ -127,5 +152,7 @@ fn every_volume_can_be_found_from_its_pool_alone_and_one_claim_is_not_given_two(
     );
     claim("successor").create();
     let output = print();
-    assert!(!output.status.success() && !String::from_utf8_lossy(&output.stdout).contains("claimRef"));
+    assert!(
+        !output.status.success() && !String::from_utf8_lossy(&output.stdout).contains("claimRef")
+    );
 }

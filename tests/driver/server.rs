@@ -30,7 +30,10 @@ struct Gate(PathBuf);
 impl Gate {
     fn new(rig: &mut Rig) -> Self {
         let path = rig.sandbox.path("gate");
-        let script = format!(r#"echo $$ >{0}; while [ -e {0} ]; do sleep 0.02; done; exec $REAL "$@""#, path.display());
+        let script = format!(
+            r#"echo $$ >{0}; while [ -e {0} ]; do sleep 0.02; done; exec $REAL "$@""#,
+            path.display()
+        );
         rig.server.wrap_program("mkfs.xfs", &script);
         Self(path)
     }
@@ -47,7 +50,9 @@ impl Gate {
 
 fn give_up_on_stage(volume: &Volume) {
     volume.attach().unwrap();
-    Volume { node: volume.node.impatient(Duration::from_millis(500)), ..volume.clone() }.stage().unwrap_err();
+    Volume { node: volume.node.impatient(Duration::from_millis(500)), ..volume.clone() }
+        .stage()
+        .unwrap_err();
 }
 
 #[test]
@@ -68,7 +73,10 @@ fn the_socket_is_private_and_only_a_stale_one_is_replaced() {
 #[test]
 fn serve_opens_no_tcp_port() {
     let rig = Rig::new();
-    assert!(!sh!("ss", "--tcp", "--udp", "--all", "--processes").contains(&format!("pid={},", rig.server.pid())));
+    assert!(
+        !sh!("ss", "--tcp", "--udp", "--all", "--processes")
+            .contains(&format!("pid={},", rig.server.pid()))
+    );
 }
 
 #[test]
@@ -77,12 +85,21 @@ fn variables_stand_in_for_flags() {
     let socket = sandbox.path("new/folder/csi.sock");
     let pools = format!("a={},b={}", sandbox.path("a,1").display(), sandbox.path("b").display());
     let mut command = bowline();
-    command.arg("serve").env("CSI_ENDPOINT", format!("UNIX://{}", socket.display())).env("BOWLINE_POOL", pools);
-    let mut child = command.env("BOWLINE_RESERVE", "1 gi,b=99.9 %").env("BOWLINE_LOG_LEVEL", "ERROR").spawn().unwrap();
+    command
+        .arg("serve")
+        .env("CSI_ENDPOINT", format!("UNIX://{}", socket.display()))
+        .env("BOWLINE_POOL", pools);
+    let mut child = command
+        .env("BOWLINE_RESERVE", "1 gi,b=99.9 %")
+        .env("BOWLINE_LOG_LEVEL", "ERROR")
+        .spawn()
+        .unwrap();
     let csi = Csi::new(&socket);
     eventually("the server", || csi.probe().ok());
     assert!(
-        csi.room(&[("pool", "a")]) > 0 && csi.room(&[("pool", "b")]) == 0 && sandbox.path("a,1/pool.json").exists()
+        csi.room(&[("pool", "a")]) > 0
+            && csi.room(&[("pool", "b")]) == 0
+            && sandbox.path("a,1/pool.json").exists()
     );
     drop(csi);
     sh!("kill", child.id().to_string());
@@ -115,12 +132,20 @@ fn start_up_names_what_the_node_lacks() {
     let programs = rig.sandbox.path("programs");
     fs::create_dir(&programs).unwrap();
     for program in ["setpriv", "mkfs.ext4"] {
-        std::os::unix::fs::symlink(sh!("sh", "-c", format!("command -v {program}")), programs.join(program)).unwrap();
+        std::os::unix::fs::symlink(
+            sh!("sh", "-c", format!("command -v {program}")),
+            programs.join(program),
+        )
+        .unwrap();
     }
     rig.server.environment = vec![("PATH".into(), programs.display().to_string())];
     rig.server.restart();
     assert!(["xfsprogs", "btrfs-progs"].iter().all(|package| rig.server.log().contains(package)));
-    refused(rig.claim("one").try_create(), Code::FailedPrecondition, "install the xfsprogs package");
+    refused(
+        rig.claim("one").try_create(),
+        Code::FailedPrecondition,
+        "install the xfsprogs package",
+    );
     rig.claim("one").kind("ext4").up().remove();
 
     let copy = programs.join("bowline");
@@ -183,22 +208,33 @@ fn a_child_does_not_outlive_the_driver() {
     give_up_on_stage(&rig.claim("slow").create());
     let child = gate.reached();
     rig.server.kill();
-    let is_running = || fs::read_to_string(format!("/proc/{child}/stat")).is_ok_and(|stat| !stat.contains(") Z"));
+    let is_running = || {
+        fs::read_to_string(format!("/proc/{child}/stat")).is_ok_and(|stat| !stat.contains(") Z"))
+    };
     eventually("the child to die", || (!is_running()).then_some(()));
 }
 
 #[test]
 fn no_device_is_left_free_with_discard_off_or_left_at_all_after_a_stop() {
     let mut rig = Rig::new();
-    let volumes: Vec<_> = (0..5).map(|n| rig.claim(&n.to_string()).kind("raw").size(MIB).create()).collect();
+    let volumes: Vec<_> =
+        (0..5).map(|n| rig.claim(&n.to_string()).kind("raw").size(MIB).create()).collect();
     let folder = |device: PathBuf| Path::new("/sys/block").join(device.file_name().unwrap());
     // The inode tells a device from a later one of the same number, which may be another test's.
-    let inode = |folder: &Path| folder.metadata().ok().map(|found| std::os::unix::fs::MetadataExt::ino(&found));
-    let used: Vec<_> =
-        volumes.iter().map(|volume| folder(volume.attach().unwrap())).map(|folder| (inode(&folder), folder)).collect();
+    let inode = |folder: &Path| {
+        folder.metadata().ok().map(|found| std::os::unix::fs::MetadataExt::ino(&found))
+    };
+    let used: Vec<_> = volumes
+        .iter()
+        .map(|volume| folder(volume.attach().unwrap()))
+        .map(|folder| (inode(&folder), folder))
+        .collect();
     volumes.iter().for_each(Volume::remove);
-    let left = || used.iter().filter(|(was, folder)| inode(folder) == *was).map(|(_, folder)| folder);
-    eventually("unbound devices to go", || left().all(|folder| folder.join("loop").exists()).then_some(()));
+    let left =
+        || used.iter().filter(|(was, folder)| inode(folder) == *was).map(|(_, folder)| folder);
+    eventually("unbound devices to go", || {
+        left().all(|folder| folder.join("loop").exists()).then_some(())
+    });
     rig.server.stop();
     eventually("the spares to go", || (left().count() == 0).then_some(()));
 }
@@ -207,23 +243,35 @@ fn no_device_is_left_free_with_discard_off_or_left_at_all_after_a_stop() {
 fn each_call_gets_one_log_line_and_secrets_get_none() {
     let sandbox = Sandbox::new();
     let pool = format!("--pool=default={}", sandbox.path("pool").display());
-    let server = Server::start(&sandbox, "server", &["serve", &pool, "--log-format=JSON", "--log-level=debug"]);
+    let server = Server::start(
+        &sandbox,
+        "server",
+        &["serve", &pool, "--log-format=JSON", "--log-level=debug"],
+    );
     let mut claim = crate::rig::Claim::new(&server.csi, &sandbox, "one");
     claim.request.secrets.insert("passphrase".into(), "hunter2".into());
     let volume = claim.create();
     let error = volume.stage().unwrap_err();
 
-    let lines: Vec<serde_json::Value> = server.log().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
-    let of = |method: &str| lines.iter().filter(|line| line["span"]["method"] == method).collect::<Vec<_>>();
-    let ([create], [stage]) = (&of("CreateVolume")[..], &of("NodeStageVolume")[..]) else { panic!("{lines:#?}") };
-    assert!(create["code"] == "Ok" && create["span"]["subject"] == "one" && create["ms"].is_number());
+    let lines: Vec<serde_json::Value> =
+        server.log().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let of = |method: &str| {
+        lines.iter().filter(|line| line["span"]["method"] == method).collect::<Vec<_>>()
+    };
+    let ([create], [stage]) = (&of("CreateVolume")[..], &of("NodeStageVolume")[..]) else {
+        panic!("{lines:#?}")
+    };
+    assert!(
+        create["code"] == "Ok" && create["span"]["subject"] == "one" && create["ms"].is_number()
+    );
     assert!(
         stage["code"] == "FailedPrecondition"
             && stage["span"]["subject"] == *volume.id
             && stage["error"] == error.message()
     );
     const NO_MATCH: i32 = 1;
-    let search = cmd!("grep", "-r", "--devices=skip", "--exclude=*.img", "hunter2", sandbox.root()).status();
+    let search =
+        cmd!("grep", "-r", "--devices=skip", "--exclude=*.img", "hunter2", sandbox.root()).status();
     assert_eq!(search.unwrap().code(), Some(NO_MATCH));
 }
 
@@ -291,15 +339,23 @@ fn a_stopping_controller_lets_go_of_calls_that_wait_for_a_transfer() {
     let volume = split.claim("one").kind("raw").size(16 * MIB).follows().on("node-a").up();
     volume.write(1).unwrap();
     volume.down();
-    let restore = split.claim("copy").kind("raw").size(16 * MIB).on("node-b").from(&volume.snapshot("snap").unwrap());
+    let restore = split
+        .claim("copy")
+        .kind("raw")
+        .size(16 * MIB)
+        .on("node-b")
+        .from(&volume.snapshot("snap").unwrap());
     let there = split.on(1, &volume);
-    let calls: [&(dyn Fn() -> Outcome + Sync); 2] = [&|| restore.try_create().map(drop), &|| there.attach().map(drop)];
+    let calls: [&(dyn Fn() -> Outcome + Sync); 2] =
+        [&|| restore.try_create().map(drop), &|| there.attach().map(drop)];
     for call in calls {
         let failpoint = split.nodes[1].failpoint.clone();
         fs::write(&failpoint, "hold 0").unwrap();
         std::thread::scope(|scope| {
             let held = scope.spawn(call);
-            eventually("the copy to begin", || fs::read_to_string(&failpoint).ok()?.starts_with("held").then_some(()));
+            eventually("the copy to begin", || {
+                fs::read_to_string(&failpoint).ok()?.starts_with("held").then_some(())
+            });
             split.controller.signal(Signal::SIGTERM);
             refused(held.join().unwrap(), Code::Unavailable, "the controller is stopping");
         });

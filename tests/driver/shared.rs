@@ -36,7 +36,8 @@ fn a_volume_moves_between_nodes_without_a_copy() {
         let split = share.split().insistent();
         for kind in KINDS {
             let here = split.claim("one").kind(kind).up();
-            let (there, inode) = (split.on(1, &here), split.image(&here).metadata().unwrap().ino());
+            let there = split.on(1, &here);
+            let inode = split.image(&here).metadata().unwrap().ino();
             here.write(1).unwrap();
             refused(there.attach(), Code::FailedPrecondition, r#"attached to node "node-a""#);
             refused(there.stage(), Code::FailedPrecondition, "not attached");
@@ -48,8 +49,14 @@ fn a_volume_moves_between_nodes_without_a_copy() {
 
             there.up();
             there.assert_holds(1);
-            assert!(there.visible_size() > 400 * MIB && split.image(&there).metadata().unwrap().ino() == inode);
-            assert_eq!(split.controller.csi.list().unwrap(), [(here.id, vec!["node-b".into()])].into());
+            assert!(
+                there.visible_size() > 400 * MIB
+                    && split.image(&there).metadata().unwrap().ino() == inode
+            );
+            assert_eq!(
+                split.controller.csi.list().unwrap(),
+                [(here.id, vec!["node-b".into()])].into()
+            );
             there.remove();
         }
         split.assert_nothing_left();
@@ -66,7 +73,10 @@ fn the_pool_counts_once_and_its_nodes_are_known_by_a_label() {
     assert_eq!(split.claim("one").on("node-a").create().id, volume.id);
     for node in &split.nodes {
         let info = call!(node.csi, node.node_get_info(NodeGetInfoRequest::default())).unwrap();
-        assert_eq!(info.accessible_topology.unwrap().segments["bowline.csi/shared-default"], "true");
+        assert_eq!(
+            info.accessible_topology.unwrap().segments["bowline.csi/shared-default"],
+            "true"
+        );
     }
     let pool = format!("--shared-pool=default={}", split.sandbox.path("node-a").display());
     assert!(crate::rig::run(bowline().args(["pvs", &pool])).contains("bowline.csi/shared-default"));
@@ -74,7 +84,8 @@ fn the_pool_counts_once_and_its_nodes_are_known_by_a_label() {
     // Either node can do it all.
     for down in [0, 1] {
         split.nodes[down].kill();
-        let other = eventually("the other node to make it", || split.claim("other").try_create().ok());
+        let other =
+            eventually("the other node to make it", || split.claim("other").try_create().ok());
         other.expand(400 * MIB).unwrap();
         assert_eq!(split.controller.csi.list().unwrap().len(), 2);
         other.delete().unwrap();
@@ -93,14 +104,20 @@ fn an_attached_volume_is_grown_by_any_node_and_copied_only_by_its_holder() {
     refused(other.snapshot("snap"), Code::FailedPrecondition, r#""node-b", which alone"#);
     let clone = rivals.claim(0, "clone").size(500 * MIB).from(&held.id);
     refused(clone.try_create(), Code::FailedPrecondition, "which alone");
-    rivals.claim(0, "restored").size(500 * MIB).from(&held.snapshot("snap").unwrap()).up().assert_holds(1);
+    rivals
+        .claim(0, "restored")
+        .size(500 * MIB)
+        .from(&held.snapshot("snap").unwrap())
+        .up()
+        .assert_holds(1);
 }
 
 #[test]
 fn the_controller_has_the_holder_make_copies() {
     for share in Share::ALL {
         let split = share.split().insistent();
-        let volumes = [0, 1].map(|index| split.on(index, &split.claim(&index.to_string()).size(16 * MIB).create()));
+        let volumes = [0, 1]
+            .map(|index| split.on(index, &split.claim(&index.to_string()).size(16 * MIB).create()));
         for (seed, volume) in (0..).zip(&volumes) {
             volume.up();
             // Only a freeze gets this into the image.
@@ -128,7 +145,8 @@ fn many_nodes_can_read_but_not_beside_a_writer() {
     for kind in ["xfs", "ext4", "raw"] {
         let writer = split.claim("one").kind(kind).up();
         writer.write(1).unwrap();
-        let readers = [0, 1].map(|index| Volume { mode: Mode::MultiNodeReaderOnly, ..split.on(index, &writer) });
+        let readers = [0, 1]
+            .map(|index| Volume { mode: Mode::MultiNodeReaderOnly, ..split.on(index, &writer) });
         refused(readers[1].attach(), Code::FailedPrecondition, "node-a");
         writer.down();
         readers.iter().for_each(|reader| drop(reader.up()));
@@ -153,14 +171,21 @@ fn two_nodes_write_one_raw_volume_and_each_reads_the_others_blocks_at_once() {
     let writers = [0, 1].map(|index| split.on(index, &volume));
     let devices = writers.each_ref().map(|writer| {
         assert_eq!(super::attach::attribute(&writer.up(), "loop/dio"), "1");
-        File::options().read(true).write(true).custom_flags(nix::libc::O_DIRECT).open(&writer.target).unwrap()
+        File::options()
+            .read(true)
+            .write(true)
+            .custom_flags(nix::libc::O_DIRECT)
+            .open(&writer.target)
+            .unwrap()
     });
     std::thread::scope(|scope| {
         for own in [0, 1] {
-            let (devices, mut buffer) = (&devices, Buffer::default());
+            let devices = &devices;
+            let mut buffer = Buffer::default();
             scope.spawn(move || {
                 for round in 0..200 {
-                    let (block, at) = (noise(round * 2 + own as u64, 4096), (round % 4 * 2 + own as u64) * 4096);
+                    let block = noise(round * 2 + own as u64, 4096);
+                    let at = (round % 4 * 2 + own as u64) * 4096;
                     buffer.resize(4096).copy_from_slice(&block);
                     devices[own].write_all_at(&buffer, at).unwrap();
                     buffer.read(&devices[1 - own], &(at..at + 4096)).unwrap();
@@ -172,7 +197,11 @@ fn two_nodes_write_one_raw_volume_and_each_reads_the_others_blocks_at_once() {
     refused(volume.snapshot("snap"), Code::FailedPrecondition, "which alone");
     drop(devices);
     writers[0].down();
-    refused(Volume { mode: Mode::SingleNodeWriter, ..volume }.attach(), Code::FailedPrecondition, "node-b");
+    refused(
+        Volume { mode: Mode::SingleNodeWriter, ..volume }.attach(),
+        Code::FailedPrecondition,
+        "node-b",
+    );
     writers[1].remove();
     split.assert_nothing_left();
 }
@@ -193,11 +222,17 @@ fn writers_on_several_nodes_are_refused_without_direct_io() {
 #[test]
 fn a_hung_file_server_stalls_only_the_calls_on_its_pool() {
     let mut rivals = Share::Gluster.rivals(&[]);
-    rivals.servers[0].arguments.push(format!("--pool=local={}", rivals.sandbox.path("local").display()));
+    rivals.servers[0]
+        .arguments
+        .push(format!("--pool=local={}", rivals.sandbox.path("local").display()));
     rivals.servers[0].restart();
-    let (volume, gluster) = (rivals.claim(0, "one").size(16 * MIB).create(), rivals.gluster.as_ref().unwrap());
+    let volume = rivals.claim(0, "one").size(16 * MIB).create();
+    let gluster = rivals.gluster.as_ref().unwrap();
     gluster.signal_client(0, "STOP");
-    let impatient = Volume { controller: volume.controller.impatient(Duration::from_millis(50)), ..volume.clone() };
+    let impatient = Volume {
+        controller: volume.controller.impatient(Duration::from_millis(50)),
+        ..volume.clone()
+    };
     let refusal = eventually("calls to fail at once", || {
         impatient.get().err().filter(|status| status.code() == Code::Unavailable)
     });
@@ -211,7 +246,8 @@ fn a_hung_file_server_stalls_only_the_calls_on_its_pool() {
 #[test]
 fn a_full_pool_still_lets_volumes_attach_detach_and_go() {
     let rivals = Share::Folder.rivals(&[]);
-    let volumes = [0, 1].map(|index| rivals.claim(index, "one").kind("raw").size(16 * MIB).create());
+    let volumes =
+        [0, 1].map(|index| rivals.claim(index, "one").kind("raw").size(16 * MIB).create());
     rivals.sandbox.fill(&rivals.sandbox.path("shared"));
     for volume in &volumes {
         volume.up();
@@ -233,7 +269,9 @@ fn lost_books_are_rebuilt_from_the_records() {
     fs::remove_dir_all(rivals.sandbox.path("shared/books")).unwrap();
     for server in &mut rivals.servers {
         server.restart();
-        assert!(server.csi.room(&[]).abs_diff(room) <= MIB && server.csi.list().unwrap().len() == 1);
+        assert!(
+            server.csi.room(&[]).abs_diff(room) <= MIB && server.csi.list().unwrap().len() == 1
+        );
     }
 }
 
@@ -242,8 +280,11 @@ fn a_mount_whose_locks_stay_on_one_node_is_reported_and_not_used() {
     let sandbox = Sandbox::new();
     let [below, pool] = ["below", "pool"].map(|name| sandbox.path(name));
     [&below, &pool].into_iter().for_each(|folder| fs::create_dir(folder).unwrap());
-    let mut bindfs = cmd!("setpriv", "--pdeathsig=KILL", "bindfs", "-f", below, pool).spawn().unwrap();
-    eventually("the mount", || cmd!("mountpoint", "-q", pool).status().unwrap().success().then_some(()));
+    let mut bindfs =
+        cmd!("setpriv", "--pdeathsig=KILL", "bindfs", "-f", below, pool).spawn().unwrap();
+    eventually("the mount", || {
+        cmd!("mountpoint", "-q", pool).status().unwrap().success().then_some(())
+    });
     let rig = Rig::serving_as("--shared-pool", pool, sandbox, &[]);
     assert!(rig.server.log().contains("do not reach other nodes"), "{}", rig.server.log());
     refused(rig.claim("one").try_create(), Code::Unavailable, "do not reach other nodes");
@@ -254,7 +295,8 @@ fn a_mount_whose_locks_stay_on_one_node_is_reported_and_not_used() {
 fn a_pool_is_either_local_or_shared_and_is_named_once() {
     let mut rivals = Share::Folder.rivals(&[]);
     rivals.servers.iter_mut().for_each(|server| server.kill());
-    let [shared, local] = ["shared", "local"].map(|name| rivals.sandbox.path(name).display().to_string());
+    let [shared, local] =
+        ["shared", "local"].map(|name| rivals.sandbox.path(name).display().to_string());
     sh!("mkdir", "-p", format!("{local}/images"));
     fs::write(format!("{local}/pool.json"), r#"{"format": 1, "id": "0123456789abcdef"}"#).unwrap();
     for (flags, words) in [
@@ -276,7 +318,8 @@ fn a_pool_is_either_local_or_shared_and_is_named_once() {
     }
 }
 
-/// The Nth node's plugin restarts while its export shows an empty folder. The controller has yet to hear of that.
+/// The Nth node's plugin restarts while its export shows an empty folder. The controller has yet to
+/// hear of that.
 fn restart_on_an_empty_export(split: &mut Split, index: usize) {
     split.nodes[index].kill();
     sh!("mount", "-t", "tmpfs", "none", split.sandbox.path(NODES[index]));
@@ -291,7 +334,9 @@ fn a_node_that_sees_an_empty_export_does_not_make_images_count_as_gone() {
     volume.attach().unwrap();
     let csi = split.controller.csi.clone();
     let calls: [&dyn Fn() -> Outcome; 4] =
-        [&|| volume.get().map(drop), &|| volume.detach(), &|| volume.delete(), &|| csi.delete_snapshot(&snapshot)];
+        [&|| volume.get().map(drop), &|| volume.detach(), &|| volume.delete(), &|| {
+            csi.delete_snapshot(&snapshot)
+        }];
     for call in calls {
         split.controller.restart();
         eventually("both nodes to be known", || csi.list().ok());
@@ -325,7 +370,8 @@ fn limits_that_one_holder_cannot_enforce_are_taken_back_from_all() {
     let io_max = sandbox.path("io.max");
     fs::write(&io_max, "").unwrap();
     let able = format!("--pod-cgroup={}", sandbox.root().display());
-    let split = Split::start_with(sandbox, "--shared-pool", [&[&able], &["--pod-cgroup=/nowhere"]]).insistent();
+    let split = Split::start_with(sandbox, "--shared-pool", [&[&able], &["--pod-cgroup=/nowhere"]])
+        .insistent();
     let volume = split.claim("one").kind("raw").mode(Mode::MultiNodeMultiWriter).size(MIB).create();
     let holders = [0, 1].map(|index| split.on(index, &volume));
     holders.iter().for_each(|holder| drop(holder.up()));

@@ -8,7 +8,9 @@ use crate::call;
 use crate::rig::ageing::{open_direct, write_noise};
 use crate::rig::split::Split;
 use crate::rig::volume::range;
-use crate::rig::{Code, GIB, KINDS, MIB, Rig, Sandbox, Volume, eventually, free_space, noise, refused};
+use crate::rig::{
+    Code, GIB, KINDS, MIB, Rig, Sandbox, Volume, eventually, free_space, noise, refused,
+};
 use crate::sh;
 
 const GB: u64 = 1_000_000_000;
@@ -17,20 +19,36 @@ const ODD: u64 = 2 * MIB + 1536;
 
 /// The provisioner refuses a claim that asks for less than the snapshot says it needs.
 fn restore_size(rig: &Rig, snapshot: &str) -> u64 {
-    rig.snapshots().iter().find(|found| found.snapshot_id == snapshot).unwrap().size_bytes.cast_unsigned()
+    rig.snapshots()
+        .iter()
+        .find(|found| found.snapshot_id == snapshot)
+        .unwrap()
+        .size_bytes
+        .cast_unsigned()
 }
 
 #[test]
 fn every_claim_is_restored_and_cloned_at_its_own_request() {
     let rig = Rig::new();
-    let cases = [("", GB), ("", 300 * MIB), ("xfs", 100 * MIB), ("ext4", 1_500_000), ("raw", 100_000_001), ("raw", 1)];
+    let cases = [
+        ("", GB),
+        ("", 300 * MIB),
+        ("xfs", 100 * MIB),
+        ("ext4", 1_500_000),
+        ("raw", 100_000_001),
+        ("raw", 1),
+    ];
     for (index, (kind, request)) in cases.into_iter().enumerate() {
-        let claim = |role: &str| rig.claim(&format!("{role} {index}")).kind(kind).thin().size(request);
+        let claim =
+            |role: &str| rig.claim(&format!("{role} {index}")).kind(kind).thin().size(request);
         let volume = claim("source").create();
         let snapshot = volume.snapshot(&volume.id).unwrap();
         assert_eq!(restore_size(&rig, &snapshot), request);
         let restored = claim("restored").from(&snapshot).create();
-        assert_eq!([restored.size, claim("clone").from(&volume.id).create().size], [volume.size; 2]);
+        assert_eq!(
+            [restored.size, claim("clone").from(&volume.id).create().size],
+            [volume.size; 2]
+        );
         assert_eq!(restore_size(&rig, &restored.snapshot(&restored.id).unwrap()), request);
 
         volume.expand(3 * GB + 1).unwrap();
@@ -54,20 +72,29 @@ fn a_snapshot_of_format_1_is_restored_at_the_decimal_size_that_it_was_rounded_fr
 #[test]
 fn a_request_whose_minimum_and_maximum_are_one_decimal_size_works() {
     let rig = Rig::new();
-    for (kind, size) in KINDS.map(|kind| (kind, GB)).into_iter().chain([("raw", GB / 10), ("", GB / 10)]) {
+    for (kind, size) in
+        KINDS.map(|kind| (kind, GB)).into_iter().chain([("raw", GB / 10), ("", GB / 10)])
+    {
         let claim = rig.claim(&format!("{kind} {size}")).kind(kind).thin().range(size, size);
         let volume = claim.up();
         assert_eq!([volume.size, claim.create().size], [size; 2]);
         volume.write(1).unwrap();
         let snapshot = volume.snapshot(&volume.id).unwrap();
-        rig.claim(&snapshot).kind(kind).thin().range(size, size).from(&snapshot).up().assert_holds(1);
+        rig.claim(&snapshot)
+            .kind(kind)
+            .thin()
+            .range(size, size)
+            .from(&snapshot)
+            .up()
+            .assert_holds(1);
 
         let request = bowline_csi::csi::proto::ControllerExpandVolumeRequest {
             volume_id: volume.id.clone(),
             capacity_range: range(3 * size, 3 * size),
             ..Default::default()
         };
-        let grown = call!(rig, controller.controller_expand_volume(request)).unwrap().capacity_bytes;
+        let grown =
+            call!(rig, controller.controller_expand_volume(request)).unwrap().capacity_bytes;
         assert_eq!(grown.cast_unsigned(), 3 * size);
         if kind == "raw" {
             assert_eq!(volume.visible_size(), (3 * size).next_multiple_of(512));
@@ -87,13 +114,20 @@ fn a_raw_disk_keeps_its_exact_length_and_last_sector_wherever_it_is_copied() {
     fs::write(&source, noise(1, ODD)).unwrap();
     // The first node has reflinks, and the second has none.
     for (index, node) in crate::rig::split::NODES.into_iter().enumerate() {
-        let words = ["import", source.to_str().unwrap(), "--claim=disk", "--block", "-pmobility=follow"];
+        let words =
+            ["import", source.to_str().unwrap(), "--claim=disk", "--block", "-pmobility=follow"];
         let volume = split.claim("").used_on(node).of_manifests(&split.nodes[index].json(&words));
         assert_whole(&volume, 1);
         let first = volume.snapshot(&format!("first on {node}")).unwrap();
         for target in crate::rig::split::NODES {
             assert_whole(
-                &split.claim(&format!("{first} to {target}")).kind("raw").size(ODD).on(target).from(&first).create(),
+                &split
+                    .claim(&format!("{first} to {target}"))
+                    .kind("raw")
+                    .size(ODD)
+                    .on(target)
+                    .from(&first)
+                    .create(),
                 1,
             );
         }
@@ -102,7 +136,10 @@ fn a_raw_disk_keeps_its_exact_length_and_last_sector_wherever_it_is_copied() {
         split.command(&["move", &volume.id, "--to", &elsewhere.node_id]).unwrap();
         crate::rig::write_synced(&volume.target, &noise(2, ODD)).unwrap();
         let second = volume.snapshot(&format!("second on {node}")).unwrap();
-        assert_eq!(split.controller.csi.ranges(Some(&first), &second, 0, 0).unwrap().last().unwrap().end, ODD);
+        assert_eq!(
+            split.controller.csi.ranges(Some(&first), &second, 0, 0).unwrap().last().unwrap().end,
+            ODD
+        );
         volume.down();
         assert_whole(&elsewhere, 2);
         elsewhere.down();
@@ -116,14 +153,24 @@ fn a_raw_disk_keeps_its_exact_length_and_last_sector_wherever_it_is_copied() {
 fn a_larger_claim_never_holds_less_and_a_small_one_has_inodes_to_spare() {
     let rig = Rig::new();
     let by_default = [16, 100, 127, 128, 129, 140, 255, 257, 299, 300, 351, 353, 1024];
-    for (kind, sizes) in [("", &by_default[..]), ("ext4", &[500, 511, 512, 1000, 1024, 2040, 2048])] {
+    for (kind, sizes) in [("", &by_default[..]), ("ext4", &[500, 511, 512, 1000, 1024, 2040, 2048])]
+    {
         let mut before = (0, 0);
         for size in sizes {
             let volume = rig.claim("one").kind(kind).thin().size(size * MIB).up();
-            let now = (free_space(&volume.target), volume.stats().unwrap()[1].available.cast_unsigned());
-            // The ext4 journal grows a MiB at a time, which is a little more than one more MiB of volume gives.
-            assert!(now.0 + MIB / 4 >= before.0 && now.1 + 512 >= before.1, "{kind} {size}: {now:?} after {before:?}");
-            assert!(*size > 512 || now.1 + 16 >= size * 250, "{size} MiB has only {} inodes", now.1);
+            let now =
+                (free_space(&volume.target), volume.stats().unwrap()[1].available.cast_unsigned());
+            // The ext4 journal grows a MiB at a time, which is a little more than one more MiB of
+            // volume gives.
+            assert!(
+                now.0 + MIB / 4 >= before.0 && now.1 + 512 >= before.1,
+                "{kind} {size}: {now:?} after {before:?}"
+            );
+            assert!(
+                *size > 512 || now.1 + 16 >= size * 250,
+                "{size} MiB has only {} inodes",
+                now.1
+            );
             before = now;
             volume.remove();
         }
@@ -144,12 +191,15 @@ fn a_tiny_ext4_that_has_grown_has_as_many_inodes_as_a_new_one_and_doctor_names_i
 #[test]
 fn an_xfs_that_has_grown_a_thousandfold_is_named_by_doctor_and_repaired_with_few_threads() {
     let mut rig = Rig::on_disk("xfs", 4 * GIB, &["--overcommit=1000"]);
-    let [volume, _modest] =
-        ["grown", "modest"].map(|name| rig.claim(name).of_claim("shop", name).thin().size(GIB).up());
+    let [volume, _modest] = ["grown", "modest"]
+        .map(|name| rig.claim(name).of_claim("shop", name).thin().size(GIB).up());
     volume.expand(1024 * GIB).and_then(|size| volume.expand_on_node(size)).unwrap();
     // It also finds that a pool so overcommitted has no room for a thick volume's snapshot.
     let findings = rig.server.command(&["doctor"]).unwrap_err();
-    assert!(findings.contains("shop/grown has outgrown") && findings.contains("4096 allocation groups"), "{findings}");
+    assert!(
+        findings.contains("shop/grown has outgrown") && findings.contains("4096 allocation groups"),
+        "{findings}"
+    );
     assert!(!findings.contains("shop/modest"));
 
     volume.down();
@@ -159,7 +209,12 @@ fn an_xfs_that_has_grown_a_thousandfold_is_named_by_doctor_and_repaired_with_few
     );
     rig.server.wrap_program("xfs_repair", &count);
     assert!(rig.server.command(&["repair", "grown"]).unwrap().contains("Nothing was wrong"));
-    assert!(fs::read_to_string(counts).unwrap().lines().all(|threads| threads.parse::<u32>().unwrap() < 100));
+    assert!(
+        fs::read_to_string(counts)
+            .unwrap()
+            .lines()
+            .all(|threads| threads.parse::<u32>().unwrap() < 100)
+    );
 }
 
 #[test]
@@ -171,8 +226,12 @@ fn a_btrfs_that_cannot_grow_during_a_balance_says_so() {
     let id = sh!("blkid", "--probe", "-sUUID", "-ovalue", rig.image(&volume));
     // While the pool is frozen, the balance cannot end.
     sh!("fsfreeze", "--freeze", rig.pool);
-    let mut balance = crate::cmd!("btrfs", "-q", "balance", "start", "--full-balance", volume.target).spawn().unwrap();
-    let operation = || fs::read_to_string(format!("/sys/fs/btrfs/{id}/exclusive_operation")).unwrap();
+    let mut balance =
+        crate::cmd!("btrfs", "-q", "balance", "start", "--full-balance", volume.target)
+            .spawn()
+            .unwrap();
+    let operation =
+        || fs::read_to_string(format!("/sys/fs/btrfs/{id}/exclusive_operation")).unwrap();
     let attempt = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
         eventually("the balance", || operation().starts_with("balance").then_some(()));
         volume.expand_on_node(GIB)
@@ -200,17 +259,28 @@ fn a_restore_a_clone_or_an_attributes_class_lowers_the_sector_size() {
         let volume = rig.claim(kind).kind(kind).thin().up();
         volume.write(1).unwrap();
         for source in [volume.snapshot(kind).unwrap(), volume.id.clone()] {
-            let copy = rig.claim(&source).kind(kind).thin().with("sectorSize", "512").from(&source).create();
+            let copy = rig
+                .claim(&source)
+                .kind(kind)
+                .thin()
+                .with("sectorSize", "512")
+                .from(&source)
+                .create();
             assert_takes_small_direct_writes(&copy);
             let raised = rig.claim("raised").kind(kind).with("sectorSize", "4096").from(&copy.id);
             refused(raised.try_create(), Code::InvalidArgument, "lowered but not raised");
         }
         volume.modify(&[("SectorSize", " 512")]).unwrap();
-        // Kubelet repeats these on a live mount, and then mounts the volume afresh with no detach in between.
+        // Kubelet repeats these on a live mount, and then mounts the volume afresh with no detach
+        // in between.
         volume.up();
         volume.unpublish().and_then(|()| volume.unstage()).unwrap();
         assert_takes_small_direct_writes(&volume);
-        refused(volume.modify(&[("sectorSize", "4096")]), Code::InvalidArgument, "lowered but not raised");
+        refused(
+            volume.modify(&[("sectorSize", "4096")]),
+            Code::InvalidArgument,
+            "lowered but not raised",
+        );
     }
     let raw = rig.claim("raw").kind("raw").with("sectorSize", "4096").size(MIB).up();
     refused(raw.modify(&[("sectorSize", "512")]), Code::InvalidArgument, "may count in sectors");
@@ -222,7 +292,8 @@ fn an_imported_directory_takes_small_direct_writes() {
     let tree = rig.sandbox.path("tree");
     fs::create_dir(&tree).unwrap();
     fs::write(tree.join("data"), noise(1, MIB)).unwrap();
-    let manifests = rig.server.json(&["import", tree.to_str().unwrap(), "--claim=data", "-pprovisioning=thin"]);
+    let manifests =
+        rig.server.json(&["import", tree.to_str().unwrap(), "--claim=data", "-pprovisioning=thin"]);
     assert_takes_small_direct_writes(&rig.claim("").of_manifests(&manifests));
 }
 

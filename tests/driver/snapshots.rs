@@ -5,7 +5,10 @@ use std::os::unix::fs::FileExt;
 
 use crate::rig::volume::Mode;
 use crate::rig::writer::{Writer, blocks_in};
-use crate::rig::{Code, GIB, KINDS, MIB, Rig, Sandbox, Volume, assert_clean, names_in, noise, refused, write_synced};
+use crate::rig::{
+    Code, GIB, KINDS, MIB, Rig, Sandbox, Volume, assert_clean, names_in, noise, refused,
+    write_synced,
+};
 use crate::sh;
 
 fn copies_under_a_writer_are_whole_on(pool: &str) {
@@ -19,15 +22,17 @@ fn copies_under_a_writer_are_whole_on(pool: &str) {
         let acknowledged = writer.acknowledged();
         let snapshot = volume.snapshot(kind).unwrap();
         writer.await_progress();
-        let (clone, restored) =
-            (rig.claim("clone").kind(kind).from(&volume.id), rig.claim("restored").kind(kind).from(&snapshot));
+        let clone = rig.claim("clone").kind(kind).from(&volume.id);
+        let restored = rig.claim("restored").kind(kind).from(&snapshot);
 
         // Both are mounted beside their source, and the larger one fills its claim.
         for copy in [clone.up(), restored.size(600 * MIB).up()] {
             assert!(blocks_in(&copy) >= acknowledged, "{kind} on {pool}");
             assert!(copy.visible_size() > copy.size / 4 * 3 && rig.allocated(&copy) >= copy.size);
             assert!(
-                kind == "raw" || std::fs::read(copy.target.join("unsynced")).unwrap() == b"written before the call"
+                kind == "raw"
+                    || std::fs::read(copy.target.join("unsynced")).unwrap()
+                        == b"written before the call"
             );
             copy.write(1).unwrap();
             copy.down();
@@ -75,7 +80,10 @@ fn a_snapshot_outlives_its_source_and_a_restore_its_snapshot() {
     rig.server.restart();
     assert_eq!(volume.snapshot("snap").unwrap(), snapshot);
 
-    let claims = [rig.claim("here").from(&snapshot), rig.claim("there").with("pool", "other").thin().from(&snapshot)];
+    let claims = [
+        rig.claim("here").from(&snapshot),
+        rig.claim("there").with("pool", "other").thin().from(&snapshot),
+    ];
     let restored = claims.each_ref().map(|claim| claim.create());
     rig.delete_snapshot(&snapshot).unwrap();
     for (claim, first) in claims.iter().zip(restored) {
@@ -112,11 +120,20 @@ fn a_copy_of_a_crashed_filesystem_recovers_beside_its_source() {
 #[test]
 fn a_restore_that_cannot_work_is_refused_and_never_formats() {
     let rig = Rig::new();
-    let (volume, device) =
-        (rig.claim("one").kind("ext4").size(64 * MIB).up(), rig.claim("raw").kind("raw").size(MIB).up());
-    let (snapshot, raw) = (volume.snapshot("one").unwrap(), device.snapshot("raw").unwrap());
-    refused(rig.claim("new").size(32 * MIB).from(&snapshot).try_create(), Code::OutOfRange, "64 MiB");
-    refused(rig.claim("new").kind("xfs").from(&snapshot).try_create(), Code::InvalidArgument, "holds ext4");
+    let volume = rig.claim("one").kind("ext4").size(64 * MIB).up();
+    let device = rig.claim("raw").kind("raw").size(MIB).up();
+    let snapshot = volume.snapshot("one").unwrap();
+    let raw = device.snapshot("raw").unwrap();
+    refused(
+        rig.claim("new").size(32 * MIB).from(&snapshot).try_create(),
+        Code::OutOfRange,
+        "64 MiB",
+    );
+    refused(
+        rig.claim("new").kind("xfs").from(&snapshot).try_create(),
+        Code::InvalidArgument,
+        "holds ext4",
+    );
     refused(rig.claim("new").from(&raw).try_create(), Code::InvalidArgument, "raw block data");
     refused(
         rig.claim("new").kind("raw").with("sectorSize", "4096").from(&raw).try_create(),
@@ -130,7 +147,11 @@ fn a_restore_that_cannot_work_is_refused_and_never_formats() {
     );
     refused(device.snapshot("one"), Code::AlreadyExists, "another source");
     refused(volume.snapshot_with("two", &[("maxFreze", "1s")]), Code::InvalidArgument, "maxFreeze");
-    refused(volume.snapshot_with("two", &[("maxFreeze", "10")]), Code::InvalidArgument, "such as 10s");
+    refused(
+        volume.snapshot_with("two", &[("maxFreeze", "10")]),
+        Code::InvalidArgument,
+        "such as 10s",
+    );
     assert_eq!((rig.list().unwrap().len(), rig.snapshots().len()), (2, 2));
 
     // A claim as small as its source's is rounded up as that one was.
@@ -161,7 +182,11 @@ fn a_raw_volume_that_is_being_written_is_refused_without_reflink() {
     write_synced(&volume.target, &noise(0, 200 * MIB)).unwrap();
     let writer = Writer::start(&[&volume]);
     refused(volume.snapshot("snap"), Code::FailedPrecondition, "could be torn");
-    refused(rig.claim("clone").kind("raw").from(&volume.id).try_create(), Code::FailedPrecondition, "could be torn");
+    refused(
+        rig.claim("clone").kind("raw").from(&volume.id).try_create(),
+        Code::FailedPrecondition,
+        "could be torn",
+    );
     assert_eq!(names_in(&rig.pool.join("images")).len(), 3);
     let (written, _) = writer.stop();
 
@@ -197,9 +222,15 @@ fn a_copy_that_would_take_too_long_is_refused_before_any_freeze() {
 fn an_overrun_thaws_and_is_not_repeated_even_after_a_restart() {
     let mut rig = Rig::on_disk("xfs", GIB, &[]);
     let volume = rig.claim("one").up();
-    // A reflink is expected to take no time, so only the attempt shows that this limit is too short.
-    let attempt =
-        || refused(volume.snapshot_with("snap", &[("maxFreeze", "1us")]), Code::FailedPrecondition, "not tried again");
+    // A reflink is expected to take no time, so only the attempt shows that this limit is too
+    // short.
+    let attempt = || {
+        refused(
+            volume.snapshot_with("snap", &[("maxFreeze", "1us")]),
+            Code::FailedPrecondition,
+            "not tried again",
+        )
+    };
     attempt();
     assert!(!volume.is_frozen() && rig.snapshots().is_empty());
     let record = rig.file(&volume, "json");

@@ -52,7 +52,11 @@ fn capacity_is_exactly_what_can_be_created() {
         let room = capacity.available_capacity.cast_unsigned();
         assert_eq!(capacity.maximum_volume_size, Some(capacity.available_capacity));
         assert!((GIB..3 * GIB / 2).contains(&room), "{filesystem}: {room}");
-        refused(rig.claim("large").size(room + MIB).try_create(), Code::ResourceExhausted, "has room for");
+        refused(
+            rig.claim("large").size(room + MIB).try_create(),
+            Code::ResourceExhausted,
+            "has room for",
+        );
         rig.assert_nothing_left();
         let volume = rig.claim("fits").size(room).up();
         if filesystem == "btrfs" {
@@ -72,10 +76,16 @@ fn racing_requests_get_all_the_room_and_no_more_even_across_pools_on_one_disk() 
     let rig = Rig::serving(disk.join("first"), sandbox, &[&second]);
     let size = rig.room(&[]) / 11 * 2;
     let claims: Vec<_> = (0..24)
-        .map(|n| rig.claim(&n.to_string()).kind("raw").size(size).with("pool", ["default", "second"][n % 2]))
+        .map(|n| {
+            rig.claim(&n.to_string())
+                .kind("raw")
+                .size(size)
+                .with("pool", ["default", "second"][n % 2])
+        })
         .collect();
     let made = std::thread::scope(|scope| {
-        let attempts: Vec<_> = claims.iter().map(|claim| scope.spawn(|| claim.try_create())).collect();
+        let attempts: Vec<_> =
+            claims.iter().map(|claim| scope.spawn(|| claim.try_create())).collect();
         attempts.into_iter().filter_map(|attempt| attempt.join().unwrap().ok()).count()
     });
     assert_eq!(made, 5);
@@ -88,9 +98,16 @@ fn thin_promises_stop_at_the_overcommit_ratio_also_after_a_restart() {
     assert!(rig.room(THIN).abs_diff(3 * thick) <= 3 * MIB);
     let volume = rig.claim("one").thin().size(2 * thick).create();
     rig.server.restart();
-    refused(rig.claim("two").thin().size(2 * thick).try_create(), Code::ResourceExhausted, "has room for");
+    refused(
+        rig.claim("two").thin().size(2 * thick).try_create(),
+        Code::ResourceExhausted,
+        "has room for",
+    );
     refused(volume.expand(4 * thick), Code::OutOfRange, "has room for");
-    assert!(rig.room(&[]).abs_diff(thick / 3) <= 2 * MIB, "thick volumes must leave thin ones their share");
+    assert!(
+        rig.room(&[]).abs_diff(thick / 3) <= 2 * MIB,
+        "thick volumes must leave thin ones their share"
+    );
     volume.delete().unwrap();
     rig.claim("two").thin().size(2 * thick).create();
 }
@@ -102,7 +119,11 @@ fn a_full_pool_still_lets_volumes_attach_be_written_detach_and_be_deleted() {
         let volume = rig.claim("one").kind("raw").size(64 * MIB).create();
         rig.sandbox.fill(&rig.pool);
         rig.server.restart();
-        refused(rig.claim("two").thin().size(MIB).try_create(), Code::ResourceExhausted, "has room for 0 B");
+        refused(
+            rig.claim("two").thin().size(MIB).try_create(),
+            Code::ResourceExhausted,
+            "has room for 0 B",
+        );
         volume.up();
         volume.write(1).unwrap();
         volume.remove();
@@ -122,7 +143,11 @@ fn where_space_cannot_be_reserved_accounting_holds_the_line_and_the_pool_says_so
     let volume = rig.claim("one").kind("raw").size(room - 10 * MIB).up();
     volume.write(1).unwrap();
     rig.server.restart();
-    refused(rig.claim("two").kind("raw").size(20 * MIB).try_create(), Code::ResourceExhausted, "has room for");
+    refused(
+        rig.claim("two").kind("raw").size(20 * MIB).try_create(),
+        Code::ResourceExhausted,
+        "has room for",
+    );
 }
 
 #[test]

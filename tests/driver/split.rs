@@ -23,12 +23,22 @@ fn volumes_go_where_the_topology_says_or_else_where_there_is_most_room() {
     assert_eq!([&first.node_id, &second.node_id], ["node-b", "node-a"]);
 
     let mut preferring = split.claim("third").size(1300 * MIB);
-    let (requisite, preferred) = (NODES.map(topology).into(), vec![topology("node-b")]);
-    preferring.request.accessibility_requirements = Some(TopologyRequirement { requisite, preferred });
+    let requisite = NODES.map(topology).into();
+    let preferred = vec![topology("node-b")];
+    preferring.request.accessibility_requirements =
+        Some(TopologyRequirement { requisite, preferred });
     refused(preferring.try_create(), Code::ResourceExhausted, "has room for");
     let third = preferring.on("node-a").up();
-    refused(split.claim("fourth").size(2 * GIB).try_create(), Code::ResourceExhausted, "the most is");
-    refused(split.claim("first").size(GIB).on("node-a").try_create(), Code::AlreadyExists, "node-b");
+    refused(
+        split.claim("fourth").size(2 * GIB).try_create(),
+        Code::ResourceExhausted,
+        "the most is",
+    );
+    refused(
+        split.claim("first").size(GIB).on("node-a").try_create(),
+        Code::AlreadyExists,
+        "node-b",
+    );
 
     let elsewhere = Volume { node_id: "node-a".into(), ..first.clone() };
     refused(elsewhere.attach(), Code::FailedPrecondition, r#"attached to node "node-b""#);
@@ -44,10 +54,14 @@ fn controllers_that_race_never_make_a_second_copy() {
     let replica = split.replica("replica");
     for round in 0..25 {
         // Each wants another node, which is the worst that a free choice could come to.
-        let mut claims = NODES.map(|node| split.claim(&round.to_string()).kind("raw").size(MIB).on(node));
+        let mut claims =
+            NODES.map(|node| split.claim(&round.to_string()).kind("raw").size(MIB).on(node));
         claims[1].csi = replica.csi.clone();
         let outcomes = std::thread::scope(|scope| {
-            claims.each_ref().map(|claim| scope.spawn(|| claim.try_create())).map(|attempt| attempt.join().unwrap())
+            claims
+                .each_ref()
+                .map(|claim| scope.spawn(|| claim.try_create()))
+                .map(|attempt| attempt.join().unwrap())
         });
         assert_eq!(outcomes.iter().flatten().count(), 1, "round {round}");
         assert_eq!(split.images().iter().sum::<usize>(), round + 1);
@@ -88,13 +102,18 @@ fn a_dead_or_hung_node_is_unavailable_and_holds_up_no_other() {
                     scope.spawn(|| split.controller.csi.list().map(drop)),
                 ];
                 split.claim("here").on("node-a").up().remove();
-                calls.into_iter().for_each(|call| refused(call.join().unwrap(), Code::Unavailable, "not answering"));
+                calls.into_iter().for_each(|call| {
+                    refused(call.join().unwrap(), Code::Unavailable, "not answering")
+                });
             });
         }
         assert!(split.controller.csi.room(&[]) > 0);
         volume.write(1).unwrap();
         split.nodes[1].restart();
-        assert_eq!(eventually("the list", || split.controller.csi.list().ok())[&volume.id], ["node-b"]);
+        assert_eq!(
+            eventually("the list", || split.controller.csi.list().ok())[&volume.id],
+            ["node-b"]
+        );
         volume.remove();
     }
 }
@@ -153,8 +172,11 @@ fn only_the_controllers_certificate_is_obeyed() {
     delete(peer_client(&split, None)).unwrap_err();
     delete(as_holder_of("foreign/controller")).unwrap_err();
     refused(delete(as_holder_of("tls/node")), Code::PermissionDenied, "only the controller");
-    let plain =
-        split.controller.csi.runtime.block_on(async { Channel::from_static("http://127.0.0.1:7001").connect_lazy() });
+    let plain = split
+        .controller
+        .csi
+        .runtime
+        .block_on(async { Channel::from_static("http://127.0.0.1:7001").connect_lazy() });
     delete(PeerClient::new(plain)).unwrap_err();
     volume.get().unwrap();
     delete(as_holder_of("tls/controller")).unwrap();
@@ -194,7 +216,9 @@ fn certificates_are_reloaded_when_their_files_change() {
 fn probe_tells_whether_the_driver_answers() {
     let mut split = Split::new();
     let socket = split.nodes[0].socket.clone();
-    let probe = || bowline().arg("probe").env("BOWLINE_ENDPOINT", &socket).output().unwrap().status.success();
+    let probe = || {
+        bowline().arg("probe").env("BOWLINE_ENDPOINT", &socket).output().unwrap().status.success()
+    };
     assert!(probe());
     split.nodes[0].kill();
     assert!(!probe());

@@ -9,14 +9,25 @@ use crate::sh;
 fn mount_options_are_taken_as_mount_takes_them() {
     let rig = Rig::new();
     let label = r#"context="system_u:object_r:container_file_t:s0:c1,c2""#;
-    for (kind, own) in [("xfs", "logbsize=64k"), ("ext4", "commit=17"), ("btrfs", "compress=zstd:3")] {
-        let flags = ["defaults, NoAtime,nodev", own, "_netdev,nofail,x-systemd.automount", "lazytime", label];
+    for (kind, own) in
+        [("xfs", "logbsize=64k"), ("ext4", "commit=17"), ("btrfs", "compress=zstd:3")]
+    {
+        let flags = [
+            "defaults, NoAtime,nodev",
+            own,
+            "_netdev,nofail,x-systemd.automount",
+            "lazytime",
+            label,
+        ];
         let volume = rig.claim(kind).kind(kind).create().with_flags(&flags);
         volume.up();
         for path in [&volume.staging, &volume.target] {
             let found = sh!("findmnt", "-n", "-o", "OPTIONS", path);
             for wanted in ["rw", "noatime", "nodev", "lazytime", own] {
-                assert!(found.split(',').any(|option| option == wanted), "{wanted} is not in {found}");
+                assert!(
+                    found.split(',').any(|option| option == wanted),
+                    "{wanted} is not in {found}"
+                );
             }
         }
     }
@@ -34,10 +45,13 @@ fn a_bad_mount_option_is_named_with_the_kernels_reason() {
     for (kind, option, reason) in cases {
         let volume = rig.claim(kind).kind(kind).create();
         volume.attach().unwrap();
-        let status = volume.with_flags(&["noatime", "discard", option, "sync"]).stage().unwrap_err();
+        let status =
+            volume.with_flags(&["noatime", "discard", option, "sync"]).stage().unwrap_err();
         let (named, explained) = status.message().split_once("\": ").unwrap();
         assert!(
-            status.code() == Code::InvalidArgument && named.ends_with(option) && explained.contains(reason),
+            status.code() == Code::InvalidArgument
+                && named.ends_with(option)
+                && explained.contains(reason),
             "{status}"
         );
         assert!(rig.sandbox.volume_mounts().is_empty());
@@ -63,8 +77,11 @@ fn unstage_refuses_while_the_volume_is_published_also_after_a_restart() {
 fn a_staging_path_holds_one_volume_in_one_way() {
     let rig = Rig::new();
     let volume = rig.claim("one").up();
-    let other =
-        Volume { staging: volume.staging.clone(), target: volume.target.clone(), ..rig.claim("other").create() };
+    let other = Volume {
+        staging: volume.staging.clone(),
+        target: volume.target.clone(),
+        ..rig.claim("other").create()
+    };
     other.attach().unwrap();
     refused(other.stage(), Code::AlreadyExists, "something else");
     refused(volume.with_flags(&["ro"]).stage(), Code::AlreadyExists, "writable");
@@ -105,8 +122,17 @@ fn paths_may_have_spaces_symlinks_and_any_script() {
 fn bad_paths_are_refused() {
     let rig = Rig::new();
     let volume = rig.claim("one").up();
-    for target in ["relative/path".into(), "/".into(), volume.target.join("../up"), volume.staging.join("inside")] {
-        refused(Volume { target, ..volume.clone() }.publish(), Code::InvalidArgument, "target_path");
+    for target in [
+        "relative/path".into(),
+        "/".into(),
+        volume.target.join("../up"),
+        volume.staging.join("inside"),
+    ] {
+        refused(
+            Volume { target, ..volume.clone() }.publish(),
+            Code::InvalidArgument,
+            "target_path",
+        );
     }
     let file = volume.for_pod("file");
     fs::write(&file.target, "mine").unwrap();

@@ -14,7 +14,9 @@ use crate::rig::{Claim, Code, GIB, KINDS, MIB, eventually, noise, refused, write
 #[test]
 fn every_kind_is_restored_and_cloned_on_the_other_node() {
     let split = Split::new();
-    for (kind, (from, to)) in KINDS.into_iter().zip([("node-a", "node-b"), ("node-b", "node-a")].into_iter().cycle()) {
+    for (kind, (from, to)) in
+        KINDS.into_iter().zip([("node-a", "node-b"), ("node-b", "node-a")].into_iter().cycle())
+    {
         let volume = split.claim("one").kind(kind).on(from).up();
         volume.write(1).unwrap();
         let snapshot = volume.snapshot("snap").unwrap();
@@ -29,7 +31,10 @@ fn every_kind_is_restored_and_cloned_on_the_other_node() {
             let copy = claim.up();
             copy.assert_holds(seed);
             let allocated = split.image(&copy).metadata().unwrap().blocks() * 512;
-            assert!(copy.node_id == to && (allocated >= copy.size) == (claim.request.name == "restored"));
+            assert!(
+                copy.node_id == to
+                    && (allocated >= copy.size) == (claim.request.name == "restored")
+            );
             copy.remove();
         }
         let beside = split.claim("anywhere").kind(kind).from(&snapshot).create();
@@ -70,10 +75,17 @@ fn a_broken_transfer_goes_on_where_it_stopped() {
     for victim in [0, 1] {
         let (mut split, claim) = slow_copy(victim == 0);
         start_and_reach_a_checkpoint(&split, &claim);
-        assert_eq!((split.images()[1], split.controller.csi.list().unwrap().len()), (0, 1), "half a volume is visible");
+        assert_eq!(
+            (split.images()[1], split.controller.csi.list().unwrap().len()),
+            (0, 1),
+            "half a volume is visible"
+        );
         split.nodes[victim].restart();
         split.controller.restart();
-        split.nodes.iter_mut().for_each(|node| node.arguments.retain(|flag| !flag.contains("limit")));
+        split
+            .nodes
+            .iter_mut()
+            .for_each(|node| node.arguments.retain(|flag| !flag.contains("limit")));
         split.nodes[0].restart();
 
         let copy = eventually("the copy", || claim.try_create().ok());
@@ -97,7 +109,9 @@ fn what_an_abandoned_clone_leaves_is_swept_up() {
         }
     }
     split.nodes.iter_mut().for_each(|node| node.restart());
-    eventually("the sweep", || (split.files("node-a").len() == 3 && split.files("node-b").is_empty()).then_some(()));
+    eventually("the sweep", || {
+        (split.files("node-a").len() == 3 && split.files("node-b").is_empty()).then_some(())
+    });
     assert_eq!(eventually("the list", || split.controller.csi.list().ok()).len(), 1);
 }
 
@@ -106,16 +120,32 @@ fn a_node_reads_only_what_the_controller_gave_it_leave_to() {
     let split = Split::new();
     let volume = split.claim("one").kind("raw").on("node-a").up();
     volume.write(1).unwrap();
-    let (csi, id) = (&split.controller.csi, volume.snapshot("snap").unwrap());
-    let [mut node, mut controller] =
-        ["tls/node", "tls/controller"].map(|own| peer_client(&split, Some(&split.sandbox.path(own))));
-    refused(csi.finish(node.grant(ImageRequest { id: id.clone() })), Code::PermissionDenied, "only the controller");
-    refused(csi.finish(node.pull(PullRequest { token: id.clone(), offset: 0 })), Code::PermissionDenied, "no leave");
+    let csi = &split.controller.csi;
+    let id = volume.snapshot("snap").unwrap();
+    let [mut node, mut controller] = ["tls/node", "tls/controller"]
+        .map(|own| peer_client(&split, Some(&split.sandbox.path(own))));
+    refused(
+        csi.finish(node.grant(ImageRequest { id: id.clone() })),
+        Code::PermissionDenied,
+        "only the controller",
+    );
+    refused(
+        csi.finish(node.pull(PullRequest { token: id.clone(), offset: 0 })),
+        Code::PermissionDenied,
+        "no leave",
+    );
 
-    let request = PullRequest { token: csi.finish(controller.grant(ImageRequest { id })).unwrap().token, offset: 0 };
+    let request = PullRequest {
+        token: csi.finish(controller.grant(ImageRequest { id })).unwrap().token,
+        offset: 0,
+    };
     let chunks = csi.finish(node.pull(request.clone())).unwrap();
     let chunks: Vec<_> = csi.runtime.block_on(futures::TryStreamExt::try_collect(chunks)).unwrap();
-    assert_eq!(chunks.iter().map(|chunk| chunk.data.len()).sum::<usize>(), 1 << 20, "unwritten space was sent");
+    assert_eq!(
+        chunks.iter().map(|chunk| chunk.data.len()).sum::<usize>(),
+        1 << 20,
+        "unwritten space was sent"
+    );
     refused(csi.finish(node.pull(request)), Code::PermissionDenied, "no leave");
 }
 
@@ -126,7 +156,12 @@ fn a_node_that_is_told_to_stop_breaks_its_transfer_off_and_that_goes_on_later() 
         let mut split = Split::on_disks([("ext4", GIB), ("ext4", GIB)], &["--transfer-limit=1Mi"]);
         let source = split.claim("source").kind("raw").size(64 * MIB).on("node-a").up();
         write_synced(&source.target, &noise(1, 64 * MIB)).unwrap();
-        let claim = split.claim("copy").kind("raw").size(64 * MIB).on("node-b").from(&source.snapshot("snap").unwrap());
+        let claim = split
+            .claim("copy")
+            .kind("raw")
+            .size(64 * MIB)
+            .on("node-b")
+            .from(&source.snapshot("snap").unwrap());
         std::thread::scope(|scope| {
             let restore = scope.spawn(|| claim.try_create());
             eventually("the transfer", || split.nodes[0].log().contains("Pull").then_some(()));

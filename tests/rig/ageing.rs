@@ -36,11 +36,14 @@ pub fn random_blocks(seed: u64, count: u64, size: u64) -> Vec<u64> {
 }
 
 impl Volume {
-    /// Writes these blocks of the device or the data file, durably. Each gets bytes that depend on `seed` and its number.
+    /// Writes these blocks of the device or the data file, durably. Each gets bytes that depend on
+    /// `seed` and its number.
     pub fn scatter(&self, seed: u64, blocks: &[u64]) -> io::Result<()> {
         // Through the cache, which sends many at once.
         let device = File::options().write(true).open(self.data_path())?;
-        blocks.iter().try_for_each(|block| device.write_all_at(&noise(seed ^ block, BLOCK), block * BLOCK))?;
+        blocks.iter().try_for_each(|block| {
+            device.write_all_at(&noise(seed ^ block, BLOCK), block * BLOCK)
+        })?;
         device.sync_data()?;
         Ok(rustix::fs::fadvise(&device, 0, None, rustix::fs::Advice::DontNeed)?)
     }
@@ -51,11 +54,15 @@ impl Volume {
         let mut buffer = Buffer::default();
         for block in blocks {
             buffer.read(&device, &(block * BLOCK..(block + 1) * BLOCK)).unwrap();
-            assert!(*buffer == noise(seed ^ block, BLOCK), "block {block} is not as it was written");
+            assert!(
+                *buffer == noise(seed ^ block, BLOCK),
+                "block {block} is not as it was written"
+            );
         }
     }
 
-    /// Writes every byte of a volume that is raw or not mounted again as it is, and asserts that each write succeeds.
+    /// Writes every byte of a volume that is raw or not mounted again as it is, and asserts that
+    /// each write succeeds.
     #[track_caller]
     pub fn assert_can_be_rewritten(&self) {
         let mut device = open_direct(&self.attach().unwrap()).unwrap();

@@ -1,4 +1,5 @@
-//! A Ceph cluster of one node, which keeps one filesystem in memory. Each FUSE mount of it stands for a node.
+//! A Ceph cluster of one node, which keeps one filesystem in memory. Each FUSE mount of it stands
+//! for a node.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -70,17 +71,29 @@ impl Ceph {
         for folder in ["mon", "osd", "no-modules"] {
             fs::create_dir(home.join(folder)).unwrap();
         }
-        let mut ceph = Self { settings: home.join("ceph.conf"), logs: sandbox.root().into(), processes: Vec::new() };
+        let mut ceph = Self {
+            settings: home.join("ceph.conf"),
+            logs: sandbox.root().into(),
+            processes: Vec::new(),
+        };
         fs::write(&ceph.settings, SETTINGS.replace("$home", home.to_str().unwrap())).unwrap();
 
         run(ceph.command("ceph-mon").args(["--id=a", "--mkfs"]));
         ceph.spawn("ceph-mon", &["--id=a"]);
-        run(ceph.command("ceph-osd").args(["--id=0", "--mkfs", "--no-mon-config", "--osd-uuid", OSD_UUID]));
+        run(ceph.command("ceph-osd").args([
+            "--id=0",
+            "--mkfs",
+            "--no-mon-config",
+            "--osd-uuid",
+            OSD_UUID,
+        ]));
         ceph.ask(&format!("osd new {OSD_UUID}"));
-        for (daemon, id) in [("ceph-osd", "--id=0"), ("ceph-mgr", "--id=a"), ("ceph-mds", "--id=a")] {
+        for (daemon, id) in [("ceph-osd", "--id=0"), ("ceph-mgr", "--id=a"), ("ceph-mds", "--id=a")]
+        {
             ceph.spawn(daemon, &[id]);
         }
-        for request in ["osd pool create meta 1", "osd pool create data 1", "fs new pool meta data"] {
+        for request in ["osd pool create meta 1", "osd pool create data 1", "fs new pool meta data"]
+        {
             ceph.ask(request);
         }
         // A client that comes sooner gives up.
@@ -91,7 +104,9 @@ impl Ceph {
     pub fn mount(&mut self, point: &Path) {
         fs::create_dir_all(point).unwrap();
         self.spawn("ceph-fuse", &[point.to_str().unwrap()]);
-        self.wait_for("the Ceph mount", |_| cmd!("mountpoint", "-q", point).status().unwrap().success());
+        self.wait_for("the Ceph mount", |_| {
+            cmd!("mountpoint", "-q", point).status().unwrap().success()
+        });
         self.wait_for("Ceph to report its size", |_| statvfs(point).unwrap().f_blocks > 0);
     }
 
@@ -112,15 +127,26 @@ impl Ceph {
     }
 
     fn spawn(&mut self, program: &str, arguments: &[&str]) {
-        let log = File::options().create(true).append(true).open(self.logs.join(format!("{program}.log"))).unwrap();
+        let log = File::options()
+            .create(true)
+            .append(true)
+            .open(self.logs.join(format!("{program}.log")))
+            .unwrap();
         let mut command = self.command(program);
-        command.args(["-f", "--log-to-stderr=true"]).args(arguments).stdout(log.try_clone().unwrap()).stderr(log);
+        command
+            .args(["-f", "--log-to-stderr=true"])
+            .args(arguments)
+            .stdout(log.try_clone().unwrap())
+            .stderr(log);
         self.processes.push(command.spawn().unwrap());
     }
 
     fn wait_for(&mut self, what: &str, is_ready: impl Fn(&Self) -> bool) {
         eventually(what, || {
-            assert!(self.processes.iter_mut().all(|process| process.try_wait().unwrap().is_none()), "Ceph failed");
+            assert!(
+                self.processes.iter_mut().all(|process| process.try_wait().unwrap().is_none()),
+                "Ceph failed"
+            );
             is_ready(self).then_some(())
         });
     }
@@ -136,5 +162,6 @@ impl Drop for Ceph {
 
 /// Limits the summed lengths of the files anywhere below `folder`.
 pub fn set_quota(folder: &Path, bytes: u64) {
-    setxattr(folder, "ceph.quota.max_bytes", bytes.to_string().as_bytes(), XattrFlags::empty()).unwrap();
+    setxattr(folder, "ceph.quota.max_bytes", bytes.to_string().as_bytes(), XattrFlags::empty())
+        .unwrap();
 }

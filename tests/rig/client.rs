@@ -28,7 +28,8 @@ macro_rules! call {
     ($csi:expr, controller.$($rest:tt)*) => { $crate::call!(@ $csi, controller_client::ControllerClient, $($rest)*) };
     ($csi:expr, node.$($rest:tt)*) => { $crate::call!(@ $csi, node_client::NodeClient, $($rest)*) };
     (@ $csi:expr, $module:ident::$client:ident, $method:ident($request:expr)) => {{
-        let (csi, request) = (&$csi, $request);
+let csi = &$csi;
+let request = $request;
         let client = || bowline_csi::csi::proto::$module::$client::new(csi.channel.clone());
         csi.until_answered(|| csi.finish(client().$method(csi.request(Clone::clone(&request)))))
     }};
@@ -36,7 +37,8 @@ macro_rules! call {
 
 impl Csi {
     pub fn new(socket: &Path) -> Self {
-        let runtime = Arc::new(tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap());
+        let runtime =
+            Arc::new(tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap());
         let endpoint = Endpoint::try_from(format!("unix://{}", socket.display())).unwrap();
         let channel = runtime.block_on(async { endpoint.connect_lazy() });
         Self { channel, runtime, deadline: None, insists: false }
@@ -58,8 +60,12 @@ impl Csi {
     }
 
     pub fn until_answered<T>(&self, call: impl Fn() -> Outcome<T>) -> Outcome<T> {
-        let is_open = |status: &Status| self.insists && matches!(status.code(), Code::Aborted | Code::Unavailable);
-        super::eventually("an answer", || Some(call()).filter(|outcome| !outcome.as_ref().is_err_and(is_open)))
+        let is_open = |status: &Status| {
+            self.insists && matches!(status.code(), Code::Aborted | Code::Unavailable)
+        };
+        super::eventually("an answer", || {
+            Some(call()).filter(|outcome| !outcome.as_ref().is_err_and(is_open))
+        })
     }
 
     /// Lets the connection answer the server, which it otherwise does only during a call.
@@ -72,7 +78,13 @@ impl Csi {
     }
 
     pub fn capacity(&self, parameters: &[(&str, &str)]) -> Outcome<GetCapacityResponse> {
-        call!(self, controller.get_capacity(GetCapacityRequest { parameters: map(parameters), ..Default::default() }))
+        call!(
+            self,
+            controller.get_capacity(GetCapacityRequest {
+                parameters: map(parameters),
+                ..Default::default()
+            })
+        )
     }
 
     pub fn room(&self, parameters: &[(&str, &str)]) -> u64 {
@@ -80,13 +92,21 @@ impl Csi {
     }
 
     pub fn list_page(&self, max_entries: i32, token: &str) -> Outcome<ListVolumesResponse> {
-        call!(self, controller.list_volumes(ListVolumesRequest { max_entries, starting_token: token.into() }))
+        call!(
+            self,
+            controller
+                .list_volumes(ListVolumesRequest { max_entries, starting_token: token.into() })
+        )
     }
 
     /// Each volume's id, and the nodes that it is attached to.
     pub fn list(&self) -> Outcome<HashMap<String, Vec<String>>> {
         let entries = self.list_page(0, "")?.entries.into_iter();
-        Ok(entries.map(|entry| (entry.volume.unwrap().volume_id, entry.status.unwrap().published_node_ids)).collect())
+        Ok(entries
+            .map(|entry| {
+                (entry.volume.unwrap().volume_id, entry.status.unwrap().published_node_ids)
+            })
+            .collect())
     }
 }
 

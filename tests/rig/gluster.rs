@@ -31,9 +31,18 @@ impl Gluster {
             "--pdeathsig=KILL unshare --mount --propagation=slave --pid --mount-proc --kill-child sh -ec".split(' '),
         );
         let log = fs::File::create(sandbox.path("gluster.log")).unwrap();
-        server.arg(script).arg(&home).arg(address).arg(brick).stdout(log.try_clone().unwrap()).stderr(log);
-        let mut gluster =
-            Self { address: address.into(), logs: home.clone(), processes: vec![server.spawn().unwrap()] };
+        server
+            .arg(script)
+            .arg(&home)
+            .arg(address)
+            .arg(brick)
+            .stdout(log.try_clone().unwrap())
+            .stderr(log);
+        let mut gluster = Self {
+            address: address.into(),
+            logs: home.clone(),
+            processes: vec![server.spawn().unwrap()],
+        };
         eventually("the Gluster volume", || {
             assert!(gluster.processes[0].try_wait().unwrap().is_none(), "glusterd failed");
             home.join("ready").exists().then_some(())
@@ -53,7 +62,9 @@ impl Gluster {
             .args(self.client_arguments())
             .spawn();
         self.processes.push(client.unwrap());
-        eventually("the Gluster mount", || cmd!("mountpoint", "-q", point).status().unwrap().success().then_some(()));
+        eventually("the Gluster mount", || {
+            cmd!("mountpoint", "-q", point).status().unwrap().success().then_some(())
+        });
         run(cmd!("ls", point));
     }
 

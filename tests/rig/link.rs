@@ -11,12 +11,20 @@ pub struct Link {
 
 impl Link {
     pub fn to(node: &str) -> Self {
-        let (listener, node) = (TcpListener::bind("127.0.0.1:0").unwrap(), node.to_owned());
-        let link = Self { address: listener.local_addr().unwrap(), ends: Arc::new(Mutex::new(Some(Vec::new()))) };
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let node = node.to_owned();
+        let link = Self {
+            address: listener.local_addr().unwrap(),
+            ends: Arc::new(Mutex::new(Some(Vec::new()))),
+        };
         let ends = Arc::downgrade(&link.ends);
         std::thread::spawn(move || {
-            for (near, ends) in listener.incoming().flatten().map_while(|near| Some((near, ends.upgrade()?))) {
-                if let (Some(ends), Ok(far)) = (&mut *ends.lock().unwrap(), TcpStream::connect(&node)) {
+            for (near, ends) in
+                listener.incoming().flatten().map_while(|near| Some((near, ends.upgrade()?)))
+            {
+                if let (Some(ends), Ok(far)) =
+                    (&mut *ends.lock().unwrap(), TcpStream::connect(&node))
+                {
                     relay(&near, &far);
                     relay(&far, &near);
                     ends.extend([near, far]);
@@ -27,7 +35,13 @@ impl Link {
     }
 
     pub fn cut(&self) {
-        self.ends.lock().unwrap().take().into_iter().flatten().for_each(|end| _ = end.shutdown(Shutdown::Both));
+        self.ends
+            .lock()
+            .unwrap()
+            .take()
+            .into_iter()
+            .flatten()
+            .for_each(|end| _ = end.shutdown(Shutdown::Both));
     }
 
     pub fn mend(&self) {
@@ -42,7 +56,8 @@ impl Drop for Link {
 }
 
 fn relay(from: &TcpStream, to: &TcpStream) {
-    let (mut from, mut to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
+    let mut from = from.try_clone().unwrap();
+    let mut to = to.try_clone().unwrap();
     to.set_nodelay(true).unwrap();
     std::thread::spawn(move || (std::io::copy(&mut from, &mut to), to.shutdown(Shutdown::Both)));
 }

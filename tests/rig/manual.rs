@@ -12,10 +12,18 @@ pub fn folder() -> PathBuf {
 pub fn blocks(place: &str, language: &str) -> Vec<String> {
     let (page, heading) = place.split_once('#').unwrap_or((place, ""));
     let text = std::fs::read_to_string(folder().join(page).with_extension("md")).unwrap();
-    let section =
-        if heading.is_empty() { Some(&*text) } else { text.split("\n## ").find(|part| part.starts_with(heading)) };
+    let section = if heading.is_empty() {
+        Some(&*text)
+    } else {
+        text.split("\n## ").find(|part| part.starts_with(heading))
+    };
     let opening = format!("```{language}\n");
-    section.unwrap().split(&opening).skip(1).map(|block| block.split("```").next().unwrap().into()).collect()
+    section
+        .unwrap()
+        .split(&opening)
+        .skip(1)
+        .map(|block| block.split("```").next().unwrap().into())
+        .collect()
 }
 
 /// Runs a script that stops at its first failure, and gives what it printed.

@@ -62,7 +62,8 @@ impl Rig {
         Self::serving(sandbox.disk("pool", filesystem, size), sandbox, flags)
     }
 
-    /// The same on a disk in memory, for scattered writes: a real one takes minutes to free so many extents.
+    /// The same on a disk in memory, for scattered writes: a real one takes minutes to free so many
+    /// extents.
     pub fn on_fast_disk(filesystem: &str, size: u64, flags: &[&str]) -> Self {
         let sandbox = Sandbox::new();
         sandbox.memory("memory", size + GIB);
@@ -76,7 +77,11 @@ impl Rig {
     /// `kind` is the flag that names the pool.
     pub fn serving_as(kind: &str, pool: PathBuf, sandbox: Sandbox, flags: &[&str]) -> Self {
         let default = format!("{kind}=default={}", pool.display());
-        let server = Server::start(&sandbox, "server", &[&["serve", "--node-id", NODE, &default], flags].concat());
+        let server = Server::start(
+            &sandbox,
+            "server",
+            &[&["serve", "--node-id", NODE, &default], flags].concat(),
+        );
         Self { server, pool, sandbox }
     }
 
@@ -130,21 +135,29 @@ impl Deref for Rig {
 }
 
 pub fn file_in(pool: &Path, id: &str, extension: &str) -> PathBuf {
-    let folder = if pool.join("books").exists() { format!("images/{id}.d") } else { "images".into() };
+    let folder =
+        if pool.join("books").exists() { format!("images/{id}.d") } else { "images".into() };
     pool.join(folder).join(format!("{id}.{extension}"))
 }
 
 /// Asserts that a call failed with this code, and a message that contains `words`.
 #[track_caller]
 pub fn refused<T>(outcome: Result<T, tonic::Status>, code: Code, words: &str) {
-    let Err(status) = outcome else { panic!("the call succeeded; expected {code:?} with {words:?}") };
-    assert!(status.code() == code && status.message().contains(words), "expected {code:?} with {words:?}: {status}");
+    let Err(status) = outcome else {
+        panic!("the call succeeded; expected {code:?} with {words:?}")
+    };
+    assert!(
+        status.code() == code && status.message().contains(words),
+        "expected {code:?} with {words:?}: {status}"
+    );
 }
 
 /// Runs a program, and gives what it printed.
 #[track_caller]
 pub fn run(command: &mut Command) -> String {
-    let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}; `make test` installs it"));
+    let output = command
+        .output()
+        .unwrap_or_else(|error| panic!("{command:?}: {error}; `make test` installs it"));
     let [out, err] = [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
     assert!(output.status.success(), "{command:?}: {}\n{out}\n{err}", output.status);
     out.trim().into()
@@ -173,13 +186,16 @@ pub fn tool(name: &str) -> PathBuf {
 #[track_caller]
 pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
     let started = Instant::now();
-    let limit = std::env::var("BOWLINE_TEST_PATIENCE").map_or(180, |seconds| seconds.parse().unwrap());
+    let limit =
+        std::env::var("BOWLINE_TEST_PATIENCE").map_or(180, |seconds| seconds.parse().unwrap());
     loop {
         if let Some(value) = check() {
             return value;
         }
         assert!(started.elapsed() < Duration::from_secs(limit), "gave up waiting for {what}");
-        std::thread::sleep((started.elapsed() / 10).clamp(Duration::from_millis(2), Duration::from_millis(200)));
+        std::thread::sleep(
+            (started.elapsed() / 10).clamp(Duration::from_millis(2), Duration::from_millis(200)),
+        );
     }
 }
 
@@ -189,8 +205,11 @@ pub fn free_space(path: &Path) -> u64 {
 }
 
 pub fn names_in(folder: &Path) -> Vec<String> {
-    let mut names: Vec<_> =
-        folder.read_dir().unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+    let mut names: Vec<_> = folder
+        .read_dir()
+        .unwrap()
+        .map(|entry| entry.unwrap().file_name().into_string().unwrap())
+        .collect();
     names.sort();
     names
 }
@@ -226,20 +245,29 @@ pub fn assert_clean(filesystem: &str, image: &Path) {
         "btrfs" => drop(sh!("btrfs", "check", "--readonly", "--force", image)),
         _ => {
             // Every finding is a question, and the missing lost+found is meant.
-            let report = String::from_utf8(cmd!("e2fsck", "-fn", image).output().unwrap().stdout).unwrap();
-            let is_finding =
-                |line: &&str| line.contains("? no") && !line.contains("lost+found") && !line.contains("Optimize");
-            assert!(report.contains("Pass 5") && !report.lines().any(|line| is_finding(&line)), "{report}");
+            let report =
+                String::from_utf8(cmd!("e2fsck", "-fn", image).output().unwrap().stdout).unwrap();
+            let is_finding = |line: &&str| {
+                line.contains("? no") && !line.contains("lost+found") && !line.contains("Optimize")
+            };
+            assert!(
+                report.contains("Pass 5") && !report.lines().any(|line| is_finding(&line)),
+                "{report}"
+            );
         }
     }
 }
 
 /// Prints the end of each log in `folder`, if the test is failing.
 pub fn print_logs_on_failure(folder: &Path) {
-    for name in names_in(folder).iter().filter(|name| std::thread::panicking() && name.ends_with(".log")) {
+    for name in
+        names_in(folder).iter().filter(|name| std::thread::panicking() && name.ends_with(".log"))
+    {
         let log = std::fs::read_to_string(folder.join(name)).unwrap_or_default();
         let lines: Vec<_> = log.lines().collect();
-        lines[lines.len().saturating_sub(6)..].iter().for_each(|line| eprintln!("{name}: {line:.400}"));
+        lines[lines.len().saturating_sub(6)..]
+            .iter()
+            .for_each(|line| eprintln!("{name}: {line:.400}"));
     }
 }
 

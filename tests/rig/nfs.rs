@@ -20,30 +20,43 @@ pub struct Nfs {
 impl Nfs {
     /// Serves in the sandbox's own network.
     pub fn start(sandbox: &Sandbox, newest_version: &'static str) -> Self {
-        for (kind, place) in
-            [("tmpfs", "/var/lib/nfs"), ("tmpfs", "/run"), ("rpc_pipefs", "/run/rpc_pipefs"), ("nfsd", "/proc/fs/nfsd")]
-        {
+        for (kind, place) in [
+            ("tmpfs", "/var/lib/nfs"),
+            ("tmpfs", "/run"),
+            ("rpc_pipefs", "/run/rpc_pipefs"),
+            ("nfsd", "/proc/fs/nfsd"),
+        ] {
             sh!("mount", "--mkdir", "-t", kind, kind, place);
         }
         fs::write("/var/lib/nfs/etab", "").unwrap();
         sh!("ip", "address", "add", SERVER, "dev", "lo");
         let helper = |words: &[&str]| {
             let log = fs::File::create(sandbox.path(&format!("{}.log", words[0]))).unwrap();
-            // The kernel gives nfsdcld a second to show up, and without it lets no client reclaim its locks.
-            cmd!("setpriv", "--pdeathsig=KILL", "nice", "-n-20").args(words).stderr(log).spawn().unwrap()
+            // The kernel gives nfsdcld a second to show up, and without it lets no client reclaim
+            // its locks.
+            cmd!("setpriv", "--pdeathsig=KILL", "nice", "-n-20")
+                .args(words)
+                .stderr(log)
+                .spawn()
+                .unwrap()
         };
         let helpers = vec![helper(&["nfsdcld", "-F"]), helper(&["rpc.mountd", "-F", "-N2", "-N3"])];
-        eventually("nfsdcld", || Path::new("/var/lib/nfs/nfsdcld/main.sqlite").exists().then_some(()));
+        eventually("nfsdcld", || {
+            Path::new("/var/lib/nfs/nfsdcld/main.sqlite").exists().then_some(())
+        });
         let nfs = Self { newest_version, helpers, machines: Vec::new() };
         nfs.serve();
         nfs
     }
 
     fn serve(&self) {
-        let (lease, version) =
-            (LEASE_SECONDS.to_string(), if self.newest_version == "4.1" { "-N4.2" } else { "-V4.2" });
+        let lease = LEASE_SECONDS.to_string();
+        let version = if self.newest_version == "4.1" { "-N4.2" } else { "-V4.2" };
         sh!("rpc.nfsd", "-N3", "-U", version, "--lease-time", lease, "--grace-time", "30", "4");
-        assert!(Path::new("/run/rpc_pipefs/nfsd/cld").exists(), "the server keeps no record of its clients");
+        assert!(
+            Path::new("/run/rpc_pipefs/nfsd/cld").exists(),
+            "the server keeps no record of its clients"
+        );
     }
 
     pub fn restart(&self) {
@@ -66,11 +79,17 @@ impl Nfs {
     pub fn add_machine(&mut self, name: &str) -> String {
         let script = format!("hostname {name}; exec sleep infinity");
         let machine =
-            cmd!("setpriv", "--pdeathsig=KILL", "unshare", "--net", "--uts", "sh", "-c", script).spawn().unwrap();
-        let (pid, address) = (machine.id().to_string(), format!("10.201.0.{}", 10 + self.machines.len()));
+            cmd!("setpriv", "--pdeathsig=KILL", "unshare", "--net", "--uts", "sh", "-c", script)
+                .spawn()
+                .unwrap();
+        let pid = machine.id().to_string();
+        let address = format!("10.201.0.{}", 10 + self.machines.len());
         self.machines.push(machine);
         eventually("the machine", || {
-            fs::read_to_string(format!("/proc/{pid}/comm")).unwrap().starts_with("sleep").then_some(())
+            fs::read_to_string(format!("/proc/{pid}/comm"))
+                .unwrap()
+                .starts_with("sleep")
+                .then_some(())
         });
         sh!("ip", "link", "add", name, "up", "type", "veth", "peer", "name", "eth0", "netns", pid);
         sh!("ip", "route", "add", address, "dev", name);
@@ -79,9 +98,20 @@ impl Nfs {
         pid
     }
 
-    /// The server's answers stop reaching the Nth machine, and so it stops being heard, or they resume.
+    /// The server's answers stop reaching the Nth machine, and so it stops being heard, or they
+    /// resume.
     pub fn set_link(&self, nth: usize, state: &str) {
-        sh!("nsenter", "--target", self.machines[nth].id().to_string(), "--net", "ip", "link", "set", "eth0", state);
+        sh!(
+            "nsenter",
+            "--target",
+            self.machines[nth].id().to_string(),
+            "--net",
+            "ip",
+            "link",
+            "set",
+            "eth0",
+            state
+        );
     }
 
     /// What the server knows of its clients.

@@ -13,7 +13,9 @@ pub struct Postgres {
 fn postgres(program: &str) -> Command {
     let versions = Path::new("/usr/lib/postgresql");
     let mut command = Command::new("setpriv");
-    command.args(["--reuid=postgres", "--regid=postgres", "--clear-groups", "--pdeathsig=QUIT"]).current_dir("/");
+    command
+        .args(["--reuid=postgres", "--regid=postgres", "--clear-groups", "--pdeathsig=QUIT"])
+        .current_dir("/");
     command.arg(versions.join(names_in(versions).pop().unwrap()).join("bin").join(program));
     command
 }
@@ -28,7 +30,11 @@ impl Postgres {
             .arg("-X")
             .arg(log));
         let database = Self::start(data, log);
-        run(database.client("pgbench").args(["--initialize", "--quiet", &format!("--scale={scale}")]));
+        run(database.client("pgbench").args([
+            "--initialize",
+            "--quiet",
+            &format!("--scale={scale}"),
+        ]));
         database
     }
 
@@ -38,7 +44,9 @@ impl Postgres {
         let mut command = postgres("postgres");
         command.arg("-D").arg(data).args(["-h", "127.0.0.1", "-k", ""]);
         let database = Self { server: command.stderr(Stdio::null()).spawn().unwrap() };
-        eventually("PostgreSQL", || database.client("pg_isready").output().unwrap().status.success().then_some(()));
+        eventually("PostgreSQL", || {
+            database.client("pg_isready").output().unwrap().status.success().then_some(())
+        });
         database
     }
 

@@ -16,9 +16,13 @@ pub struct Sandbox(tempfile::TempDir);
 impl Sandbox {
     /// Moves the calling thread, and whatever it starts, into a new mount namespace.
     pub fn new() -> Self {
-        assert!(nix::unistd::geteuid().is_root(), "this makes loop devices and mounts, so it needs root");
+        assert!(
+            nix::unistd::geteuid().is_root(),
+            "this makes loop devices and mounts, so it needs root"
+        );
         unshare(CloneFlags::CLONE_NEWNS).unwrap();
-        mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>).unwrap();
+        mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>)
+            .unwrap();
         Self(tempfile::Builder::new().prefix("bowline-").tempdir_in("/var/tmp").unwrap())
     }
 
@@ -42,7 +46,9 @@ impl Sandbox {
         let backing = self.path(&format!("{name}.disk"));
         File::create(&backing).unwrap().set_len(size).unwrap();
         match filesystem {
-            "ext4" => sh!("mkfs.ext4", "-q", "-b4096", "-m0", "-Eassume_storage_prezeroed=1", backing),
+            "ext4" => {
+                sh!("mkfs.ext4", "-q", "-b4096", "-m0", "-Eassume_storage_prezeroed=1", backing)
+            }
             other => sh!(format!("mkfs.{other}"), "-q", backing),
         };
         self.mount_disk(name)
@@ -57,11 +63,17 @@ impl Sandbox {
 
     /// An ext4 or xfs on which direct I/O has to come in whole 4 KiB sectors.
     pub fn disk_of_large_sectors(&self, name: &str, filesystem: &str) -> PathBuf {
-        let (disk, point) = (self.path(&format!("{name}.disk")), self.path(name));
+        let disk = self.path(&format!("{name}.disk"));
+        let point = self.path(name);
         File::create(&disk).unwrap().set_len(1024 * MIB).unwrap();
         let sectors = if filesystem == "xfs" { "-ssize=4096" } else { "-b4096" };
         sh!(format!("mkfs.{filesystem}"), "-q", sectors, disk);
-        sh!("mount", "--mkdir", sh!("losetup", "--find", "--show", "--sector-size=4096", disk), point);
+        sh!(
+            "mount",
+            "--mkdir",
+            sh!("losetup", "--find", "--show", "--sector-size=4096", disk),
+            point
+        );
         point
     }
 
@@ -69,18 +81,29 @@ impl Sandbox {
         let point = self.path(name);
         fs::create_dir_all(&point).unwrap();
         // mount(8) takes a free loop device, which a driver under test may remove at that moment.
-        let mounts = |_| cmd!("mount", "-oloop", self.path(&format!("{name}.disk")), point).status().unwrap().success();
+        let mounts = |_| {
+            cmd!("mount", "-oloop", self.path(&format!("{name}.disk")), point)
+                .status()
+                .unwrap()
+                .success()
+        };
         assert!((0..3).any(mounts), "cannot mount {name}");
         point
     }
 
-    /// Takes all the free space of the filesystem at `point`. Removing the returned file gives it back.
+    /// Takes all the free space of the filesystem at `point`. Removing the returned file gives it
+    /// back.
     pub fn fill(&self, point: &Path) -> PathBuf {
         let path = point.join("filler");
         let mut file = File::options().create(true).append(true).open(&path).unwrap();
         for step in [256 * MIB, MIB, 4096] {
             let extend = || {
-                rustix::fs::fallocate(&file, rustix::fs::FallocateFlags::empty(), file.metadata().unwrap().len(), step)
+                rustix::fs::fallocate(
+                    &file,
+                    rustix::fs::FallocateFlags::empty(),
+                    file.metadata().unwrap().len(),
+                    step,
+                )
             };
             while extend().is_ok() {}
         }
@@ -88,18 +111,25 @@ impl Sandbox {
         path
     }
 
-    /// Loop devices over files in the sandbox, and those stacked on them, lowest first, with their files.
+    /// Loop devices over files in the sandbox, and those stacked on them, lowest first, with their
+    /// files.
     fn loops(&self) -> Vec<(PathBuf, PathBuf)> {
-        let backing = |name: &String| fs::read_to_string(format!("/sys/block/{name}/loop/backing_file")).ok();
+        let backing =
+            |name: &String| fs::read_to_string(format!("/sys/block/{name}/loop/backing_file")).ok();
         let all = names_in(Path::new("/sys/block")).into_iter();
         let all: Vec<_> = all
-            .filter_map(|name| Some((Path::new("/dev").join(&name), PathBuf::from(backing(&name)?.trim_end()))))
+            .filter_map(|name| {
+                Some((Path::new("/dev").join(&name), PathBuf::from(backing(&name)?.trim_end())))
+            })
             .collect();
         let beneath = |file: &Path| Some(LoopNumber::beneath(file.file_name()?.to_str()?)?.path());
-        let mut own: Vec<_> = all.iter().filter(|(_, file)| file.starts_with(self.root())).cloned().collect();
+        let mut own: Vec<_> =
+            all.iter().filter(|(_, file)| file.starts_with(self.root())).cloned().collect();
         own.extend(
             all.iter()
-                .filter(|(_, file)| own.iter().any(|(lower, _)| Some(lower) == beneath(file).as_ref()))
+                .filter(|(_, file)| {
+                    own.iter().any(|(lower, _)| Some(lower) == beneath(file).as_ref())
+                })
                 .cloned()
                 .collect::<Vec<_>>(),
         );
@@ -109,12 +139,20 @@ impl Sandbox {
     /// The loop devices of volumes, as opposed to disks.
     pub fn volume_devices(&self) -> Vec<PathBuf> {
         let is_disk = |file: &Path| file.extension().is_some_and(|extension| extension == "disk");
-        self.loops().into_iter().filter(|(_, file)| !is_disk(file)).map(|(device, _)| device).collect()
+        self.loops()
+            .into_iter()
+            .filter(|(_, file)| !is_disk(file))
+            .map(|(device, _)| device)
+            .collect()
     }
 
     fn mounts(&self) -> Vec<PathBuf> {
         let table = bowline_csi::block::mount_table::own().unwrap();
-        table.into_iter().map(|mount| mount.point).filter(|point| point.starts_with(self.root())).collect()
+        table
+            .into_iter()
+            .map(|mount| mount.point)
+            .filter(|point| point.starts_with(self.root()))
+            .collect()
     }
 
     /// Mounts under the folder that stands for kubelet's.
@@ -130,7 +168,10 @@ impl Sandbox {
 
     /// What a node has mounted.
     pub fn mounts_of(&self, node: &str) -> Vec<PathBuf> {
-        self.mounts().into_iter().filter(|point| point.starts_with(self.path("kubelet").join(node))).collect()
+        self.mounts()
+            .into_iter()
+            .filter(|point| point.starts_with(self.path("kubelet").join(node)))
+            .collect()
     }
 
     /// Removes every volume's mounts and devices without the driver.
@@ -146,11 +187,17 @@ pub fn tear_down(mounts: Vec<PathBuf>, devices: Vec<PathBuf>) {
         _ = cmd!("fsfreeze", "-u", point).output();
     }
     for device in devices.iter().rev() {
-        let holders = fs::read_dir(Path::new("/sys/block").join(device.file_name().unwrap()).join("holders"));
-        for name in
-            holders.into_iter().flatten().flatten().flat_map(|holder| fs::read_to_string(holder.path().join("dm/name")))
+        let holders =
+            fs::read_dir(Path::new("/sys/block").join(device.file_name().unwrap()).join("holders"));
+        for name in holders
+            .into_iter()
+            .flatten()
+            .flatten()
+            .flat_map(|holder| fs::read_to_string(holder.path().join("dm/name")))
         {
-            _ = cmd!("cryptsetup", "close", "--deferred", name.trim()).env("DM_DISABLE_UDEV", "1").output();
+            _ = cmd!("cryptsetup", "close", "--deferred", name.trim())
+                .env("DM_DISABLE_UDEV", "1")
+                .output();
         }
         _ = cmd!("losetup", "-d", device).output();
     }

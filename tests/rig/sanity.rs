@@ -23,17 +23,27 @@ pub fn run(sandbox: &Sandbox, controller: &Server, node: &Server, flags: &[&str]
     command.arg(format!("--csi.mountdir={}", sandbox.path("kubelet/mount").display()));
     command.arg(format!("--csi.stagingdir={}", sandbox.path("kubelet/staging").display()));
     std::fs::write(sandbox.path("limits.yaml"), "readIops: \"0\"").unwrap();
-    command.arg(format!("--csi.testvolumemutableparameters={}", sandbox.path("limits.yaml").display()));
-    super::run(command.args(["--csi.testvolumesize=335544320", "--ginkgo.no-color", "--ginkgo.v"]).args(flags))
+    command.arg(format!(
+        "--csi.testvolumemutableparameters={}",
+        sandbox.path("limits.yaml").display()
+    ));
+    super::run(
+        command
+            .args(["--csi.testvolumesize=335544320", "--ginkgo.no-color", "--ginkgo.v"])
+            .args(flags),
+    )
 }
 
 /// Also asserts that nothing was skipped that the driver offers.
 pub fn pass(sandbox: &Sandbox, controller: &Server, node: &Server, flags: &[&str]) {
     let report = run(sandbox, controller, node, flags);
     for reason in report.lines().filter_map(|line| line.trim().strip_prefix("[SKIPPED] ")) {
-        let is_expected =
-            reason.starts_with("in [") || NOT_OFFERED.iter().any(|word| reason.to_lowercase().contains(word));
+        let is_expected = reason.starts_with("in [")
+            || NOT_OFFERED.iter().any(|word| reason.to_lowercase().contains(word));
         assert!(is_expected, "csi-sanity skipped a spec: {reason}");
     }
-    println!("csi-sanity {flags:?}: {}", report.lines().find(|line| line.starts_with("SUCCESS!")).unwrap());
+    println!(
+        "csi-sanity {flags:?}: {}",
+        report.lines().find(|line| line.starts_with("SUCCESS!")).unwrap()
+    );
 }

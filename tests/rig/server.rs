@@ -12,7 +12,9 @@ use super::{Csi, Sandbox, eventually};
 /// The program that Cargo built, unless `BOWLINE_UNDER_TEST` names another.
 pub fn program() -> PathBuf {
     let named = std::env::var_os("BOWLINE_UNDER_TEST").map(PathBuf::from);
-    named.or(option_env!("CARGO_BIN_EXE_bowline").map(PathBuf::from)).expect("set BOWLINE_UNDER_TEST to the program")
+    named
+        .or(option_env!("CARGO_BIN_EXE_bowline").map(PathBuf::from))
+        .expect("set BOWLINE_UNDER_TEST to the program")
 }
 
 /// The program, set to die with the thread that starts it.
@@ -41,7 +43,8 @@ pub struct Server {
 
 impl Server {
     pub fn start(sandbox: &Sandbox, name: &str, arguments: &[&str]) -> Self {
-        let [socket, log, failpoint] = ["sock", "log", "failpoint"].map(|end| sandbox.path(&format!("{name}.{end}")));
+        let [socket, log, failpoint] =
+            ["sock", "log", "failpoint"].map(|end| sandbox.path(&format!("{name}.{end}")));
         let arguments = arguments.iter().map(ToString::to_string).collect();
         let mut server = Self {
             csi: Csi::new(&socket),
@@ -111,14 +114,23 @@ impl Server {
     #[track_caller]
     pub fn json(&self, words: &[&str]) -> serde_json::Value {
         let text = self.command(words).unwrap_or_else(|text| text);
-        serde_json::Deserializer::from_str(&text).into_iter().next().and_then(Result::ok).expect(&text)
+        serde_json::Deserializer::from_str(&text)
+            .into_iter()
+            .next()
+            .and_then(Result::ok)
+            .expect(&text)
     }
 
     /// All that a command draws on a terminal.
     pub fn on_terminal(&self, words: &str) -> String {
         let line = format!("stty cols 120 rows 40; exec '{}' {words}", program().display());
         let mut script = Command::new("script");
-        super::run(script.args(["-qec", &line, "/dev/null"]).env("BOWLINE_ENDPOINT", &self.socket).env("TERM", "xterm"))
+        super::run(
+            script
+                .args(["-qec", &line, "/dev/null"])
+                .env("BOWLINE_ENDPOINT", &self.socket)
+                .env("TERM", "xterm"),
+        )
     }
 
     pub fn log(&self) -> String {
@@ -128,19 +140,31 @@ impl Server {
     /// A number from `/proc/PID/status`, such as `VmRSS` (in KiB) or `Threads`.
     pub fn status(&self, field: &str) -> u64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
-        let line = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')).unwrap();
+        let line =
+            status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')).unwrap();
         line.split_whitespace().next().unwrap().parse().unwrap()
     }
 
-    /// Restarts the server with a shell script in the place of `program`. In it, `$REAL` is the real one.
+    /// Restarts the server with a shell script in the place of `program`. In it, `$REAL` is the
+    /// real one.
     pub fn wrap_program(&mut self, program: &str, script: &str) {
         let folder = self.socket.with_extension("bin");
         fs::create_dir_all(&folder).unwrap();
         let real = crate::sh!("sh", "-c", format!("command -v {program}"));
         let text = format!("#!/bin/sh\nREAL={real}\n[ \"$1\" = -V ] && exec $REAL -V\n{script}\n");
-        // Written by another process: a descriptor of ours could leak into a fork and make it "text busy".
-        crate::sh!("sh", "-c", r#"printf %s "$1" >"$0" && chmod +x "$0""#, folder.join(program), text);
-        self.environment = vec![("PATH".into(), format!("{}:{}", folder.display(), std::env::var("PATH").unwrap()))];
+        // Written by another process: a descriptor of ours could leak into a fork and make it "text
+        // busy".
+        crate::sh!(
+            "sh",
+            "-c",
+            r#"printf %s "$1" >"$0" && chmod +x "$0""#,
+            folder.join(program),
+            text
+        );
+        self.environment = vec![(
+            "PATH".into(),
+            format!("{}:{}", folder.display(), std::env::var("PATH").unwrap()),
+        )];
         self.restart();
     }
 }

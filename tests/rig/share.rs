@@ -51,7 +51,8 @@ impl Share {
     }
 }
 
-/// Two of `bowline serve` on one share. They know nothing of each other, so a test decides who does what.
+/// Two of `bowline serve` on one share. They know nothing of each other, so a test decides who does
+/// what.
 pub struct Rivals {
     pub servers: [Server; 2],
     pub gluster: Option<Gluster>,
@@ -70,7 +71,8 @@ impl Rivals {
 
     /// Runs `work` for both at once.
     pub fn race<T: Send>(&self, work: impl Fn(usize) -> T + Sync) -> [T; 2] {
-        let (start, work) = (&std::sync::Barrier::new(2), &work);
+        let start = &std::sync::Barrier::new(2);
+        let work = &work;
         std::thread::scope(|scope| {
             let rival = |index| {
                 scope.spawn(move || {

@@ -31,17 +31,27 @@ impl Volume {
     }
 
     pub fn snapshot_with(&self, name: &str, parameters: &[(&str, &str)]) -> Outcome<String> {
-        let (name, source_volume_id) = (name.into(), self.id.clone());
-        let request =
-            CreateSnapshotRequest { name, source_volume_id, parameters: map(parameters), ..Default::default() };
+        let name = name.into();
+        let source_volume_id = self.id.clone();
+        let request = CreateSnapshotRequest {
+            name,
+            source_volume_id,
+            parameters: map(parameters),
+            ..Default::default()
+        };
         let taken = call!(self.controller, controller.create_snapshot(request))?.snapshot.unwrap();
-        assert!(taken.ready_to_use && taken.source_volume_id == self.id && taken.creation_time.is_some());
+        assert!(
+            taken.ready_to_use
+                && taken.source_volume_id == self.id
+                && taken.creation_time.is_some()
+        );
         Ok(taken.snapshot_id)
     }
 
     /// Asks the kernel, by trying to freeze it.
     pub fn is_frozen(&self) -> bool {
-        let froze = crate::cmd!("fsfreeze", "--freeze", self.staging).output().unwrap().status.success();
+        let froze =
+            crate::cmd!("fsfreeze", "--freeze", self.staging).output().unwrap().status.success();
         if froze {
             crate::sh!("fsfreeze", "--unfreeze", self.staging);
         }
@@ -50,7 +60,10 @@ impl Volume {
 }
 
 fn members(group: &VolumeGroupSnapshot) -> (String, Vec<String>) {
-    (group.group_snapshot_id.clone(), group.snapshots.iter().map(|member| member.snapshot_id.clone()).collect())
+    (
+        group.group_snapshot_id.clone(),
+        group.snapshots.iter().map(|member| member.snapshot_id.clone()).collect(),
+    )
 }
 
 /// The member of a group that was taken of `volume`.
@@ -60,12 +73,20 @@ pub fn member<'a>(group: &'a VolumeGroupSnapshot, volume: &Volume) -> &'a str {
 
 impl Csi {
     pub fn delete_snapshot(&self, id: &str) -> Outcome {
-        call!(self, controller.delete_snapshot(DeleteSnapshotRequest { snapshot_id: id.into(), ..Default::default() }))
-            .map(drop)
+        call!(
+            self,
+            controller.delete_snapshot(DeleteSnapshotRequest {
+                snapshot_id: id.into(),
+                ..Default::default()
+            })
+        )
+        .map(drop)
     }
 
     pub fn snapshots(&self) -> Vec<Snapshot> {
-        let entries = call!(self, controller.list_snapshots(ListSnapshotsRequest::default())).unwrap().entries;
+        let entries = call!(self, controller.list_snapshots(ListSnapshotsRequest::default()))
+            .unwrap()
+            .entries;
         entries.into_iter().map(|entry| entry.snapshot.unwrap()).collect()
     }
 
@@ -79,29 +100,39 @@ impl Csi {
         volumes: &[&Volume],
         parameters: &[(&str, &str)],
     ) -> Outcome<VolumeGroupSnapshot> {
-        let (name, source_volume_ids) = (name.into(), volumes.iter().map(|volume| volume.id.clone()).collect());
+        let name = name.into();
+        let source_volume_ids = volumes.iter().map(|volume| volume.id.clone()).collect();
         let request = CreateVolumeGroupSnapshotRequest {
             name,
             source_volume_ids,
             parameters: map(parameters),
             ..Default::default()
         };
-        Ok(self.finish(self.groups().create_volume_group_snapshot(self.request(request)))?.group_snapshot.unwrap())
+        Ok(self
+            .finish(self.groups().create_volume_group_snapshot(self.request(request)))?
+            .group_snapshot
+            .unwrap())
     }
 
     pub fn get_group(&self, group: &VolumeGroupSnapshot) -> Outcome<VolumeGroupSnapshot> {
         let (group_snapshot_id, snapshot_ids) = members(group);
-        let request = GetVolumeGroupSnapshotRequest { group_snapshot_id, snapshot_ids, ..Default::default() };
+        let request =
+            GetVolumeGroupSnapshotRequest { group_snapshot_id, snapshot_ids, ..Default::default() };
         Ok(self.finish(self.groups().get_volume_group_snapshot(request))?.group_snapshot.unwrap())
     }
 
     pub fn delete_group(&self, group: &VolumeGroupSnapshot) -> Outcome {
         let (group_snapshot_id, snapshot_ids) = members(group);
-        let request = DeleteVolumeGroupSnapshotRequest { group_snapshot_id, snapshot_ids, ..Default::default() };
+        let request = DeleteVolumeGroupSnapshotRequest {
+            group_snapshot_id,
+            snapshot_ids,
+            ..Default::default()
+        };
         self.finish(self.groups().delete_volume_group_snapshot(request)).map(drop)
     }
 
-    /// The ranges of `target` that hold data or, with `base`, that changed. Asserts what the specification asks of them.
+    /// The ranges of `target` that hold data or, with `base`, that changed. Asserts what the
+    /// specification asks of them.
     pub fn ranges(
         &self,
         base: Option<&str>,
@@ -111,11 +142,20 @@ impl Csi {
     ) -> Outcome<Vec<Range<u64>>> {
         let mut client = SnapshotMetadataClient::new(self.channel.clone());
         let batches: Vec<_> = self.runtime.block_on(async {
-            let (id, secrets) = (target.into(), map(&[]));
+            let id = target.into();
+            let secrets = map(&[]);
             let Some(base_snapshot_id) = base.map(Into::into) else {
-                let request = GetMetadataAllocatedRequest { snapshot_id: id, starting_offset, max_results, secrets };
+                let request = GetMetadataAllocatedRequest {
+                    snapshot_id: id,
+                    starting_offset,
+                    max_results,
+                    secrets,
+                };
                 let batches = client.get_metadata_allocated(request).await?.into_inner();
-                return batches.map_ok(|batch| (batch.volume_capacity_bytes, batch.block_metadata)).try_collect().await;
+                return batches
+                    .map_ok(|batch| (batch.volume_capacity_bytes, batch.block_metadata))
+                    .try_collect()
+                    .await;
             };
             let request = GetMetadataDeltaRequest {
                 base_snapshot_id,
@@ -125,10 +165,14 @@ impl Csi {
                 secrets,
             };
             let batches = client.get_metadata_delta(request).await?.into_inner();
-            batches.map_ok(|batch| (batch.volume_capacity_bytes, batch.block_metadata)).try_collect().await
+            batches
+                .map_ok(|batch| (batch.volume_capacity_bytes, batch.block_metadata))
+                .try_collect()
+                .await
         })?;
 
-        let (mut ranges, size) = (Vec::<Range<u64>>::new(), batches[0].0);
+        let mut ranges = Vec::<Range<u64>>::new();
+        let size = batches[0].0;
         for (_, blocks) in batches {
             assert!(max_results == 0 || blocks.len() <= max_results.try_into().unwrap());
             for BlockMetadata { byte_offset, size_bytes } in blocks {

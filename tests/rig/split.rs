@@ -23,7 +23,10 @@ impl Split {
 
     pub fn on_disks(disks: [(&str, u64); 2], node_flags: &[&str]) -> Self {
         let sandbox = Sandbox::with_network();
-        NODES.iter().zip(disks).for_each(|(node, (filesystem, size))| drop(sandbox.disk(node, filesystem, size)));
+        NODES
+            .iter()
+            .zip(disks)
+            .for_each(|(node, (filesystem, size))| drop(sandbox.disk(node, filesystem, size)));
         Self::start(sandbox, node_flags)
     }
 
@@ -36,21 +39,31 @@ impl Split {
         run(bowline().arg("certs").arg(sandbox.path("tls")));
         let addresses = ["127.0.0.1:7001", "127.0.0.1:7002"].map(String::from);
         let nodes = [0, 1].map(|index| {
-            let (node, address) = (NODES[index], &addresses[index]);
+            let node = NODES[index];
+            let address = &addresses[index];
             let pool = format!("{pool_flag}=default={}", sandbox.path(node).display());
             let tls = format!("--tls-dir={}", sandbox.path("tls/node").display());
             Server::start(
                 &sandbox,
                 node,
-                &[&["node", "--node-id", node, &pool, "--listen", address, &tls], node_flags[index]].concat(),
+                &[
+                    &["node", "--node-id", node, &pool, "--listen", address, &tls],
+                    node_flags[index],
+                ]
+                .concat(),
             )
         });
-        let controller = Self::controller(&sandbox, "controller", &addresses, &sandbox.path("tls/controller"));
+        let controller =
+            Self::controller(&sandbox, "controller", &addresses, &sandbox.path("tls/controller"));
         Self { controller, nodes, addresses, gluster: None, sandbox }
     }
 
     pub fn controller(sandbox: &Sandbox, name: &str, peers: &[String], tls: &Path) -> Server {
-        Server::start(sandbox, name, &["controller", "--peer", &peers.join(","), "--tls-dir", tls.to_str().unwrap()])
+        Server::start(
+            sandbox,
+            name,
+            &["controller", "--peer", &peers.join(","), "--tls-dir", tls.to_str().unwrap()],
+        )
     }
 
     /// With clients that repeat each call until it has an answer.
@@ -65,7 +78,11 @@ impl Split {
 
     pub fn claim(&self, name: &str) -> Claim {
         let mut claim = Claim::new(&self.controller.csi, &self.sandbox, name);
-        claim.nodes = NODES.iter().zip(&self.nodes).map(|(id, node)| (id.to_string(), node.csi.clone())).collect();
+        claim.nodes = NODES
+            .iter()
+            .zip(&self.nodes)
+            .map(|(id, node)| (id.to_string(), node.csi.clone()))
+            .collect();
         claim
     }
 
@@ -90,8 +107,10 @@ impl Split {
     /// The nodes on which a volume's record says that it can be attached.
     pub fn present_on(&self, volume: &Volume) -> Vec<&str> {
         let is_present = |node: &&str| {
-            let record = std::fs::read(super::file_in(&self.sandbox.path(node), &volume.id, "json"));
-            record.is_ok_and(|text| bowline_csi::pool::Record::from_peer(&text).unwrap().is_present())
+            let record =
+                std::fs::read(super::file_in(&self.sandbox.path(node), &volume.id, "json"));
+            record
+                .is_ok_and(|text| bowline_csi::pool::Record::from_peer(&text).unwrap().is_present())
         };
         NODES.into_iter().filter(is_present).collect()
     }
@@ -100,7 +119,9 @@ impl Split {
     #[track_caller]
     pub fn await_images(&self, counts: [usize; 2]) {
         let has_settled = || {
-            let files = NODES.map(|node| self.files(node).into_iter().filter(|name| !name.ends_with(".left")).count());
+            let files = NODES.map(|node| {
+                self.files(node).into_iter().filter(|name| !name.ends_with(".left")).count()
+            });
             self.images() == counts && files == counts.map(|count| 3 * count)
         };
         super::eventually("the leftovers to go", || has_settled().then_some(()));

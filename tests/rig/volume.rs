@@ -5,7 +5,9 @@ use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 pub use bowline_csi::csi::proto::volume_capability::access_mode::Mode;
-use bowline_csi::csi::proto::volume_capability::{AccessMode, AccessType, BlockVolume, MountVolume};
+use bowline_csi::csi::proto::volume_capability::{
+    AccessMode, AccessType, BlockVolume, MountVolume,
+};
 use bowline_csi::csi::proto::*;
 
 use super::client::{Outcome, topology};
@@ -29,9 +31,16 @@ pub fn capability(kind: &str, mode: Mode, flags: &[&str]) -> VolumeCapability {
     let mount_flags = flags.iter().map(ToString::to_string).collect();
     let access = match kind {
         "raw" => AccessType::Block(BlockVolume {}),
-        _ => AccessType::Mount(MountVolume { fs_type: kind.into(), mount_flags, ..Default::default() }),
+        _ => AccessType::Mount(MountVolume {
+            fs_type: kind.into(),
+            mount_flags,
+            ..Default::default()
+        }),
     };
-    VolumeCapability { access_type: Some(access), access_mode: Some(AccessMode { mode: mode.into() }) }
+    VolumeCapability {
+        access_type: Some(access),
+        access_mode: Some(AccessMode { mode: mode.into() }),
+    }
 }
 
 pub fn range(required: u64, limit: u64) -> Option<CapacityRange> {
@@ -59,9 +68,13 @@ pub struct Claim {
 
 impl Claim {
     pub fn new(csi: &Csi, sandbox: &Sandbox, name: &str) -> Self {
-        let request =
-            CreateVolumeRequest { name: name.into(), capacity_range: range(300 * MIB, 0), ..Default::default() };
-        let (kind, mode) = (String::new(), Mode::SingleNodeMultiWriter);
+        let request = CreateVolumeRequest {
+            name: name.into(),
+            capacity_range: range(300 * MIB, 0),
+            ..Default::default()
+        };
+        let kind = String::new();
+        let mode = Mode::SingleNodeMultiWriter;
         Self {
             csi: csi.clone(),
             request,
@@ -107,7 +120,8 @@ impl Claim {
 
     /// As the provisioner names the claim.
     pub fn of_claim(self, namespace: &str, name: &str) -> Self {
-        self.with("csi.storage.k8s.io/pvc/namespace", namespace).with("csi.storage.k8s.io/pvc/name", name)
+        self.with("csi.storage.k8s.io/pvc/namespace", namespace)
+            .with("csi.storage.k8s.io/pvc/name", name)
     }
 
     pub fn follows(self) -> Self {
@@ -135,7 +149,8 @@ impl Claim {
         request.volume_capabilities.push(capability(&self.kind, self.mode, &self.flags));
         let made = call!(self.csi, controller.create_volume(request))?.volume.unwrap();
         assert_eq!(made.content_source, self.request.volume_content_source);
-        let node = made.accessible_topology[0].segments.get("bowline.csi/node").unwrap_or(&self.user);
+        let node =
+            made.accessible_topology[0].segments.get("bowline.csi/node").unwrap_or(&self.user);
         Ok(self.volume(made.volume_id, made.capacity_bytes.cast_unsigned(), node))
     }
 
@@ -147,7 +162,8 @@ impl Claim {
     /// The volume of the PV that comes first in a list of manifests.
     pub fn of_manifests(&self, list: &serde_json::Value) -> Volume {
         let spec = &list["items"][0]["spec"];
-        let (id, size) = (spec["csi"]["volumeHandle"].as_str().unwrap(), spec["capacity"]["storage"].as_str().unwrap());
+        let id = spec["csi"]["volumeHandle"].as_str().unwrap();
+        let size = spec["capacity"]["storage"].as_str().unwrap();
         let kind = spec["csi"]["fsType"].as_str().unwrap_or("raw");
         self.volume(id.into(), size.parse().unwrap(), &self.user).used_as(kind)
     }
@@ -228,8 +244,10 @@ impl Volume {
     }
 
     pub fn modify(&self, parameters: &[(&str, &str)]) -> Outcome {
-        let (volume_id, mutable_parameters) = (self.id.clone(), super::client::map(parameters));
-        let request = ControllerModifyVolumeRequest { volume_id, mutable_parameters, ..Default::default() };
+        let volume_id = self.id.clone();
+        let mutable_parameters = super::client::map(parameters);
+        let request =
+            ControllerModifyVolumeRequest { volume_id, mutable_parameters, ..Default::default() };
         call!(self.controller, controller.controller_modify_volume(request)).map(drop)
     }
 
@@ -238,16 +256,27 @@ impl Volume {
     }
 
     pub fn attach_as(&self, readonly: bool) -> Outcome<PathBuf> {
-        let (volume_id, node_id, volume_capability) = (self.id.clone(), self.node_id.clone(), self.capability());
-        let request =
-            ControllerPublishVolumeRequest { volume_id, node_id, volume_capability, readonly, ..Default::default() };
-        Ok(call!(self.controller, controller.controller_publish_volume(request))?.publish_context["devicePath"]
-            .clone()
-            .into())
+        let volume_id = self.id.clone();
+        let node_id = self.node_id.clone();
+        let volume_capability = self.capability();
+        let request = ControllerPublishVolumeRequest {
+            volume_id,
+            node_id,
+            volume_capability,
+            readonly,
+            ..Default::default()
+        };
+        Ok(
+            call!(self.controller, controller.controller_publish_volume(request))?.publish_context
+                ["devicePath"]
+                .clone()
+                .into(),
+        )
     }
 
     pub fn detach(&self) -> Outcome {
-        let (volume_id, node_id) = (self.id.clone(), self.node_id.clone());
+        let volume_id = self.id.clone();
+        let node_id = self.node_id.clone();
         let request = ControllerUnpublishVolumeRequest { volume_id, node_id, ..Default::default() };
         call!(self.controller, controller.controller_unpublish_volume(request)).map(drop)
     }
@@ -267,7 +296,10 @@ impl Volume {
     }
 
     pub fn unstage(&self) -> Outcome {
-        let request = NodeUnstageVolumeRequest { volume_id: self.id.clone(), staging_target_path: text(&self.staging) };
+        let request = NodeUnstageVolumeRequest {
+            volume_id: self.id.clone(),
+            staging_target_path: text(&self.staging),
+        };
         call!(self.node, node.node_unstage_volume(request)).map(drop)
     }
 
@@ -288,7 +320,10 @@ impl Volume {
     }
 
     pub fn unpublish(&self) -> Outcome {
-        let request = NodeUnpublishVolumeRequest { volume_id: self.id.clone(), target_path: text(&self.target) };
+        let request = NodeUnpublishVolumeRequest {
+            volume_id: self.id.clone(),
+            target_path: text(&self.target),
+        };
         call!(self.node, node.node_unpublish_volume(request)).map(drop)
     }
 
@@ -303,13 +338,20 @@ impl Volume {
             capacity_range: range(size, 0),
             ..Default::default()
         };
-        Ok(call!(self.controller, controller.controller_expand_volume(request))?.capacity_bytes.cast_unsigned())
+        Ok(call!(self.controller, controller.controller_expand_volume(request))?
+            .capacity_bytes
+            .cast_unsigned())
     }
 
     pub fn expand_on_node(&self, size: u64) -> Outcome<u64> {
-        let (volume_id, volume_path) = (self.id.clone(), text(&self.target));
-        let request =
-            NodeExpandVolumeRequest { volume_id, volume_path, capacity_range: range(size, 0), ..Default::default() };
+        let volume_id = self.id.clone();
+        let volume_path = text(&self.target);
+        let request = NodeExpandVolumeRequest {
+            volume_id,
+            volume_path,
+            capacity_range: range(size, 0),
+            ..Default::default()
+        };
         Ok(call!(self.node, node.node_expand_volume(request))?.capacity_bytes.cast_unsigned())
     }
 
@@ -324,8 +366,10 @@ impl Volume {
 
     /// The reason that the volume is unwell, as its node gives it, or nothing.
     pub fn condition(&self) -> String {
-        let request = NodeGetVolumeHealthRequest { volume_id: self.id.clone(), ..Default::default() };
-        let mut health = call!(self.node, node.node_get_volume_health(request)).unwrap().volume_health.unwrap();
+        let request =
+            NodeGetVolumeHealthRequest { volume_id: self.id.clone(), ..Default::default() };
+        let mut health =
+            call!(self.node, node.node_get_volume_health(request)).unwrap().volume_health.unwrap();
         health.health_statuses.pop().map(|entry| entry.reason).unwrap_or_default()
     }
 
@@ -333,7 +377,10 @@ impl Volume {
     pub fn get(&self) -> Outcome<(u64, Vec<String>)> {
         let request = ControllerGetVolumeRequest { volume_id: self.id.clone() };
         let found = call!(self.controller, controller.controller_get_volume(request))?;
-        Ok((found.volume.unwrap().capacity_bytes.cast_unsigned(), found.status.unwrap().published_node_ids))
+        Ok((
+            found.volume.unwrap().capacity_bytes.cast_unsigned(),
+            found.status.unwrap().published_node_ids,
+        ))
     }
 
     #[track_caller]
@@ -371,7 +418,11 @@ impl Volume {
     pub fn assert_holds(&self, seed: u64) {
         let mut found = Vec::new();
         File::open(self.data_path()).unwrap().take(MIB).read_to_end(&mut found).unwrap();
-        assert!(found == noise(seed, MIB), "the {} volume does not hold what was written", self.kind);
+        assert!(
+            found == noise(seed, MIB),
+            "the {} volume does not hold what was written",
+            self.kind
+        );
     }
 
     /// The size that a pod sees.

@@ -30,15 +30,19 @@ impl Writer {
             super::write_synced(&volume.data_path(), &[]).unwrap();
             File::options().write(true).open(volume.data_path()).unwrap()
         };
-        let (files, state): (Vec<_>, _) = (volumes.iter().map(open).collect(), Arc::new(State::default()));
+        let (files, state): (Vec<_>, _) =
+            (volumes.iter().map(open).collect(), Arc::new(State::default()));
         let shared = Arc::clone(&state);
         let thread = std::thread::spawn(move || {
             for number in (0..).take_while(|_| !shared.stop.load(SeqCst)) {
                 let started = Instant::now();
                 files.iter().try_for_each(|file| {
-                    file.write_all_at(&noise(number, BLOCK), number * BLOCK).and_then(|()| file.sync_data())
+                    file.write_all_at(&noise(number, BLOCK), number * BLOCK)
+                        .and_then(|()| file.sync_data())
                 })?;
-                shared.longest_micros.fetch_max(started.elapsed().as_micros().try_into().unwrap(), SeqCst);
+                shared
+                    .longest_micros
+                    .fetch_max(started.elapsed().as_micros().try_into().unwrap(), SeqCst);
                 shared.acknowledged.store(number + 1, SeqCst);
                 std::thread::sleep(Duration::from_micros(500));
             }
@@ -86,6 +90,9 @@ impl Drop for Writer {
 pub fn blocks_in(volume: &Volume) -> u64 {
     let (Ok(file), mut block) = (File::open(volume.data_path()), [0; 4096]) else { return 0 };
     (0..)
-        .find(|number| file.read_exact_at(&mut block, number * BLOCK).is_err() || block[..] != noise(*number, BLOCK))
+        .find(|number| {
+            file.read_exact_at(&mut block, number * BLOCK).is_err()
+                || block[..] != noise(*number, BLOCK)
+        })
         .unwrap()
 }

@@ -10,7 +10,7 @@ Each named check takes a list that starts with the value's name, for the message
   {{- end }}
 {{- end }}
 
-{{- /* As src/volume/limits.rs. Takes (list NAME VALUE), and prints the limit unless there is none. */}}
+{{- /* As src/node/spec/limits.rs. Takes (list NAME VALUE), and prints the limit unless there is none. */}}
 {{- define "bowline.check.limit" }}
   {{- $text := index . 1 }}
   {{- if not (has (lower $text) (list "max" "none" "unlimited")) }}
@@ -136,7 +136,7 @@ Each named check takes a list that starts with the value's name, for the message
   {{- fail "pools: there is none, so no node plugin would run; set pools.default.path, or give a node set a pool" }}
 {{- end }}
 
-{{- /* As src/volume/parameters.rs. */}}
+{{- /* As src/node/spec/parameters.rs. */}}
 {{- $choices := dict
   "provisioning" (list "thick" "thin")
   "mobility" (list "pinned" "follow")

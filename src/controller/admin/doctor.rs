@@ -11,12 +11,14 @@ const RENEW_WITHIN: Duration = Duration::from_secs(14 * 24 * 3600);
 impl Controller {
     pub(super) async fn doctor(&self, tls: Option<&Tls>) -> Vec<Finding> {
         let mut findings = Vec::new();
-        for (member, answer) in self.registry.ask_all(|member| async move { member.client.self_test().await }).await {
-            let fix = "see that its plugin runs, that its port is open to the controller, and that both have one CA";
-            findings
-                .extend(answer.unwrap_or_else(|error| {
-                    vec![Finding::new(Level::Fault, member.name(), format!("{error}; {fix}"))]
-                }));
+        for (member, answer) in
+            self.registry.ask_all(|member| async move { member.client.self_test().await }).await
+        {
+            let fix = "see that its plugin runs, that its port is open to the controller, and that \
+                both have one CA";
+            findings.extend(answer.unwrap_or_else(|error| {
+                vec![Finding::new(Level::Fault, member.name(), format!("{error}; {fix}"))]
+            }));
         }
         if self.registry.members().is_empty() {
             findings.push(Finding::new(
@@ -28,9 +30,11 @@ impl Controller {
         let Survey { pools, images, .. } = self.registry.survey(Scope::Ailing).await;
         for pool in pools.into_iter().filter(|pool| pool.space.is_none()) {
             let subject = format!("{}/{}", pool.node, pool.name);
-            let is_news =
-                |found: &Finding| found.level != Level::Fault || ![&subject, &pool.node].contains(&&found.subject);
-            if let Some(condition) = pool.condition.clone().filter(|_| findings.iter().all(is_news)) {
+            let is_news = |found: &Finding| {
+                found.level != Level::Fault || ![&subject, &pool.node].contains(&&found.subject)
+            };
+            if let Some(condition) = pool.condition.clone().filter(|_| findings.iter().all(is_news))
+            {
                 findings.push(Finding::new(Level::Fault, subject, condition.message));
             }
         }
@@ -41,9 +45,13 @@ impl Controller {
                 image.condition?.message,
             ))
         }));
-        if let Some(expiry) = tls.and_then(Tls::expiry).filter(|expiry| *expiry < SystemTime::now() + RENEW_WITHIN) {
+        if let Some(expiry) =
+            tls.and_then(Tls::expiry).filter(|expiry| *expiry < SystemTime::now() + RENEW_WITHIN)
+        {
             let when = humantime::format_rfc3339_seconds(expiry);
-            let message = format!("its certificate ends at {when}; delete both TLS Secrets, and run `helm upgrade`");
+            let message = format!(
+                "its certificate ends at {when}; delete both TLS Secrets, and run `helm upgrade`"
+            );
             findings.push(Finding::new(Level::Fault, "controller", message));
         }
         findings

@@ -11,7 +11,12 @@ use crate::pool::{ImageId, PoolId, Record};
 
 fn describe(record: &Record) -> String {
     match &record.claim {
-        Some(claim) => format!("{} ({}/{})", record.id, claim.namespace.escape_debug(), claim.name.escape_debug()),
+        Some(claim) => format!(
+            "{} ({}/{})",
+            record.id,
+            claim.namespace.escape_debug(),
+            claim.name.escape_debug()
+        ),
         None => format!("{} ({})", record.id, record.name.escape_debug()),
     }
 }
@@ -36,22 +41,35 @@ impl Controller {
         }
         self.registry.node(node).await?;
         let view = self.view().await?;
-        if view.as_ref().is_some_and(|view| !view.takers_of(&[id]).iter().any(|allowed| allowed == node)) {
+        if view
+            .as_ref()
+            .is_some_and(|view| !view.takers_of(&[id]).iter().any(|allowed| allowed == node))
+        {
             return Err(Error::NodeNotAllowed(node.into()));
         }
         self.ship(&copy.record, node, view.as_ref(), steps).await.map(drop)
     }
 
     /// Returns whether the image has left. A volume that is in use is only copied ahead.
-    async fn ship(&self, record: &Record, node: &str, view: Option<&View>, steps: &Steps) -> Result<bool> {
-        let (id, subject) = (record.id, describe(record));
+    async fn ship(
+        &self,
+        record: &Record,
+        node: &str,
+        view: Option<&View>,
+        steps: &Steps,
+    ) -> Result<bool> {
+        let id = record.id;
+        let subject = describe(record);
         let observer: Observer = &|done, total| steps.progress(&subject, done, total);
         if let Some(holder) = record.holders.first() {
             if !record.follows {
                 return Err(node::Error::AttachedTo(holder.node.clone()).into());
             }
             self.mover.copy_ahead(id, node, observer).await?;
-            steps.remark(&subject, &format!("is copied ahead to {node}; restart its pod to finish the move"));
+            steps.remark(
+                &subject,
+                &format!("is copied ahead to {node}; restart its pod to finish the move"),
+            );
             return Ok(false);
         }
         let pinned = view.and_then(|view| view.volumes.get(&id)).filter(|volume| !volume.follows);
@@ -66,19 +84,33 @@ impl Controller {
     }
 
     /// Succeeds only if nothing is left.
-    pub(super) async fn evacuate(&self, node: &str, only: Option<&str>, to: Option<&str>, steps: &Steps) -> Result<()> {
-        let (member, view) = (self.registry.node(node).await?, self.view().await?);
+    pub(super) async fn evacuate(
+        &self,
+        node: &str,
+        only: Option<&str>,
+        to: Option<&str>,
+        steps: &Steps,
+    ) -> Result<()> {
+        let member = self.registry.node(node).await?;
+        let view = self.view().await?;
         let report = self.registry.describe(&member, None).await?;
-        let mut pools: Vec<_> =
-            report.pools.iter().filter(|pool| !pool.is_shared).map(|pool| (pool.name.as_str(), pool)).collect();
+        let mut pools: Vec<_> = report
+            .pools
+            .iter()
+            .filter(|pool| !pool.is_shared)
+            .map(|pool| (pool.name.as_str(), pool))
+            .collect();
         if let Some(only) = only {
             pools = vec![(only, crate::choice::choose("local pool", only, &pools)?)];
         }
         let unopened = |name: &str| Error::PoolProblem(format!("pool {name:?} cannot be opened"));
-        let pools =
-            pools.iter().map(|(name, pool)| pool.id.ok_or_else(|| unopened(name))).collect::<Result<Vec<_>>>()?;
+        let pools = pools
+            .iter()
+            .map(|(name, pool)| pool.id.ok_or_else(|| unopened(name)))
+            .collect::<Result<Vec<_>>>()?;
 
-        // A stopped pod may need several of its namespace's volumes, so they go to one node if any can take them all.
+        // A stopped pod may need several of its namespace's volumes, so they go to one node if any
+        // can take them all.
         let mut convoys = BTreeMap::<_, Vec<_>>::new();
         for pool in &pools {
             for id in self.locator.contents(*pool).await? {
@@ -97,7 +129,10 @@ impl Controller {
                 let shipped = async {
                     let taker = match self.registry.destination_of(record.id).or(common.clone()) {
                         Some(taker) => taker,
-                        None => self.choose_taker(std::slice::from_ref(record), node, to, view.as_ref()).await?,
+                        None => {
+                            self.choose_taker(std::slice::from_ref(record), node, to, view.as_ref())
+                                .await?
+                        }
                     };
                     self.ship(record, &taker, view.as_ref(), steps).await
                 };
@@ -122,7 +157,10 @@ impl Controller {
         let ids: Vec<_> = pools.iter().map(ToString::to_string).collect();
         steps.remark(
             &subject,
-            &format!("is safe to remove; afterwards, delete the Node or run `bowline retire` on: {}", ids.join(" ")),
+            &format!(
+                "is safe to remove; afterwards, delete the Node or run `bowline retire` on: {}",
+                ids.join(" ")
+            ),
         );
         Ok(())
     }
@@ -151,6 +189,11 @@ impl Controller {
         for id in ids {
             cargo.push(self.mover.cargo(id).await?);
         }
-        Rooms::new(&self.registry).takers(nodes, &cargo).await.into_iter().next().ok_or(Error::NoTaker)
+        Rooms::new(&self.registry)
+            .takers(nodes, &cargo)
+            .await
+            .into_iter()
+            .next()
+            .ok_or(Error::NoTaker)
     }
 }

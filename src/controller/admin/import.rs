@@ -18,16 +18,28 @@ pub struct NodeAdminService {
 #[tonic::async_trait]
 impl proto::node_admin_server::NodeAdmin for NodeAdminService {
     async fn import(&self, request: Request<proto::ImportRequest>) -> Reply<Story> {
-        let (node, proto::ImportRequest { source, size, raw, filesystem, parameters, is_verbatim }) =
-            (Arc::clone(&self.node), request.into_inner());
+        let node = Arc::clone(&self.node);
+        let proto::ImportRequest { source, size, raw, filesystem, parameters, is_verbatim } =
+            request.into_inner();
         let access = if raw { Access::Raw } else { Access::mount(&filesystem)? };
-        let (source, parameters) = (OsString::from_vec(source.into()).into(), Parameters::parse(&parameters)?);
-        let is_shared = node.settings.pools.iter().any(|pool| pool.name == parameters.pool && pool.sharing.is_some());
+        let source = OsString::from_vec(source.into()).into();
+        let parameters = Parameters::parse(&parameters)?;
+        let is_shared = node
+            .settings
+            .pools
+            .iter()
+            .any(|pool| pool.name == parameters.pool && pool.sharing.is_some());
         let shared_pool = is_shared.then(|| parameters.pool.clone());
         story(|steps| async move {
-            let (import, bar) = (Import { source, size, access, parameters, is_verbatim }, steps.clone());
-            let record = node.import(import, move |done, total| bar.progress("importing", done, total)).await?;
-            let made = to_json(&Unclaimed { reach: Reach::of(&record, node.id(), shared_pool.as_deref()), record });
+            let import = Import { source, size, access, parameters, is_verbatim };
+            let bar = steps.clone();
+            let record = node
+                .import(import, move |done, total| bar.progress("importing", done, total))
+                .await?;
+            let made = to_json(&Unclaimed {
+                reach: Reach::of(&record, node.id(), shared_pool.as_deref()),
+                record,
+            });
             _ = steps.0.send(Ok(proto::Step { made, ..Default::default() }));
             Ok::<_, Error>(())
         })

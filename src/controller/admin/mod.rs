@@ -57,26 +57,40 @@ struct Steps(mpsc::UnboundedSender<Result<proto::Step, Status>>);
 impl Steps {
     /// Returns whether the operator is still there.
     pub fn progress(&self, subject: &str, done: u64, total: u64) -> bool {
-        self.0.send(Ok(proto::Step { subject: subject.into(), done, total, ..Default::default() })).is_ok()
+        self.0
+            .send(Ok(proto::Step { subject: subject.into(), done, total, ..Default::default() }))
+            .is_ok()
     }
 
     pub fn remark(&self, subject: &str, remark: &str) {
         tracing::info!("{subject} {remark}");
-        _ = self.0.send(Ok(proto::Step { subject: subject.into(), remark: remark.into(), ..Default::default() }));
+        _ = self.0.send(Ok(proto::Step {
+            subject: subject.into(),
+            remark: remark.into(),
+            ..Default::default()
+        }));
     }
 }
 
 /// Runs `work` to its end, so that an operator who leaves does not leave it between two steps.
-fn story<F: Future<Output = Result<()>> + Send + 'static>(work: impl FnOnce(Steps) -> F) -> Reply<Story> {
+fn story<F: Future<Output = Result<()>> + Send + 'static>(
+    work: impl FnOnce(Steps) -> F,
+) -> Reply<Story> {
     let (sender, receiver) = mpsc::unbounded_channel();
     let work = work(Steps(sender.clone()));
-    tokio::spawn(async move { work.await.map_err(|error| _ = sender.send(Err(error.into()))) }.in_current_span());
+    tokio::spawn(
+        async move { work.await.map_err(|error| _ = sender.send(Err(error.into()))) }
+            .in_current_span(),
+    );
     Ok(Response::new(UnboundedReceiverStream::new(receiver).boxed()))
 }
 
 #[tonic::async_trait]
 impl proto::admin_server::Admin for AdminService {
-    async fn force_detach(&self, request: Request<proto::ForceDetachRequest>) -> Reply<proto::ForceDetachReply> {
+    async fn force_detach(
+        &self,
+        request: Request<proto::ForceDetachRequest>,
+    ) -> Reply<proto::ForceDetachReply> {
         let proto::ForceDetachRequest { volume, node, is_confirmed } = request.into_inner();
         let Located { image, reach } = self.controller.resolve(&volume).await?;
         if let Reach::Node(home) | Reach::Following { node: home, .. } = reach {
@@ -84,8 +98,11 @@ impl proto::admin_server::Admin for AdminService {
         }
         // Whoever holds it beside a node that has departed, or since, is presumably well.
         let spares_holders = node.is_none() && !image.departed.is_empty();
-        let mut nodes = if spares_holders { image.departed } else { [image.departed, image.holders].concat() };
-        nodes.retain(|holder| node.as_ref().is_none_or(|node| node.trim().eq_ignore_ascii_case(holder)));
+        let mut nodes =
+            if spares_holders { image.departed } else { [image.departed, image.holders].concat() };
+        nodes.retain(|holder| {
+            node.as_ref().is_none_or(|node| node.trim().eq_ignore_ascii_case(holder))
+        });
         for node in nodes.iter().filter(|_| is_confirmed) {
             self.controller.detach(image.id, Some(node), DetachMode::Forced).await?;
         }
@@ -93,28 +110,36 @@ impl proto::admin_server::Admin for AdminService {
     }
 
     async fn r#move(&self, request: Request<proto::MoveRequest>) -> Reply<Story> {
-        let (controller, proto::MoveRequest { volume, to }) = (Arc::clone(&self.controller), request.into_inner());
+        let controller = Arc::clone(&self.controller);
+        let proto::MoveRequest { volume, to } = request.into_inner();
         let Located { image, reach } = controller.resolve(&volume).await?;
         if let Reach::SharedPool(pool) = reach {
             return Err(Error::NothingToMove(pool).into());
         }
-        story(|steps| async move { controller.move_by_hand(image.id, &controller.spelling_of(&to), &steps).await })
+        story(|steps| async move {
+            controller.move_by_hand(image.id, &controller.spelling_of(&to), &steps).await
+        })
     }
 
     async fn evacuate(&self, request: Request<proto::EvacuateRequest>) -> Reply<Story> {
-        let (controller, proto::EvacuateRequest { node, pool, to }) =
-            (Arc::clone(&self.controller), request.into_inner());
-        let (node, to) = (controller.spelling_of(&node), to.map(|to| controller.spelling_of(&to)));
+        let controller = Arc::clone(&self.controller);
+        let proto::EvacuateRequest { node, pool, to } = request.into_inner();
+        let node = controller.spelling_of(&node);
+        let to = to.map(|to| controller.spelling_of(&to));
         if let Some(to) = &to {
             controller.registry.node(to).await?;
         }
-        story(|steps| async move { controller.evacuate(&node, pool.as_deref(), to.as_deref(), &steps).await })
+        story(|steps| async move {
+            controller.evacuate(&node, pool.as_deref(), to.as_deref(), &steps).await
+        })
     }
 
     async fn retire(&self, request: Request<proto::RetireRequest>) -> Reply<proto::RetireReply> {
         let proto::RetireRequest { pool, is_confirmed } = request.into_inner();
         let id = pool.trim().to_ascii_lowercase().parse().map_err(|_| Error::NoSuchPool(pool))?;
-        Ok(Response::new(proto::RetireReply { is_reachable: self.controller.retire(id, is_confirmed).await? }))
+        Ok(Response::new(proto::RetireReply {
+            is_reachable: self.controller.retire(id, is_confirmed).await?,
+        }))
     }
 
     async fn survey(&self, request: Request<proto::SurveyRequest>) -> Reply<proto::Report> {
@@ -132,14 +157,21 @@ impl proto::admin_server::Admin for AdminService {
     async fn remove_orphan(&self, request: Request<proto::OrphanRequest>) -> Reply<proto::Step> {
         let proto::OrphanRequest { given, node, is_confirmed } = request.into_inner();
         let subject = match given.trim().starts_with("/dev/") {
-            true => self.controller.release_stray(given.trim(), node.as_deref(), is_confirmed).await?,
-            false => self.controller.delete_orphan(self.controller.resolve_image(&given).await?, is_confirmed).await?,
+            true => {
+                self.controller.release_stray(given.trim(), node.as_deref(), is_confirmed).await?
+            }
+            false => {
+                self.controller
+                    .delete_orphan(self.controller.resolve_image(&given).await?, is_confirmed)
+                    .await?
+            }
         };
         Ok(Response::new(proto::Step { subject, ..Default::default() }))
     }
 
     async fn repair(&self, request: Request<proto::RepairRequest>) -> Reply<proto::Report> {
-        let proto::RepairRequest { given, secrets, is_confirmed, description } = request.into_inner();
+        let proto::RepairRequest { given, secrets, is_confirmed, description } =
+            request.into_inner();
         let order = RepairOrder { secrets, description: from_json(&description)?, is_confirmed };
         report(&self.controller.repair(&given, order).await?)
     }
@@ -152,6 +184,10 @@ impl proto::admin_server::Admin for AdminService {
         &self,
         request: Request<proto::Subject>,
     ) -> Reply<BoxStream<'static, Result<proto::Piece, Status>>> {
-        Ok(Response::new(self.controller.export(self.controller.resolve_image(&request.get_ref().given).await?).await?))
+        Ok(Response::new(
+            self.controller
+                .export(self.controller.resolve_image(&request.get_ref().given).await?)
+                .await?,
+        ))
     }
 }

@@ -7,7 +7,8 @@ use crate::node::{Entry, Scope};
 use crate::pool::{ImageId, Key, Kind};
 
 impl Controller {
-    /// The volume with this id, or this name, which is also its PV's, or this claim, as NAMESPACE/NAME.
+    /// The volume with this id, or this name, which is also its PV's, or this claim, as
+    /// NAMESPACE/NAME.
     pub(super) async fn resolve(&self, given: &str) -> Result<Located> {
         let given = given.trim().to_ascii_lowercase();
         if given.contains('/') {
@@ -15,7 +16,9 @@ impl Controller {
             return self.locator.get(found.ok_or(Error::NoSuchVolume(given))?.id).await;
         }
         let key = Key::of(&given);
-        if let Some(id) = ImageId::parse(Kind::Volume, &given).or_else(|| self.registry.moved_volume_with(key)) {
+        if let Some(id) =
+            ImageId::parse(Kind::Volume, &given).or_else(|| self.registry.moved_volume_with(key))
+        {
             return self.locator.get(id).await;
         }
         let in_pool = |pool| self.locator.find(ImageId { kind: Kind::Volume, pool, key });
@@ -44,9 +47,11 @@ impl Controller {
 
     /// The image that is called so. While a pool is silent, only an id is sure to mean one.
     pub(super) async fn only_one(&self, scope: Scope, given: &str) -> Result<Option<Entry>> {
-        let (survey, id) = (self.registry.survey(scope).await, given.trim().to_ascii_lowercase().parse().ok());
+        let survey = self.registry.survey(scope).await;
+        let id = given.trim().to_ascii_lowercase().parse().ok();
         let was_it = |image: &Entry| scope == Scope::Deleted && id.is_some() && image.source == id;
-        let meant: Vec<_> = survey.images.iter().filter(|image| image.is_called(given) || was_it(image)).collect();
+        let meant: Vec<_> =
+            survey.images.iter().filter(|image| image.is_called(given) || was_it(image)).collect();
         match (&meant[..], survey.gaps().next().filter(|_| id.is_none() || meant.is_empty())) {
             (_, Some((pool, why))) => Err(Error::PoolProblem(format!(
                 "{given:?} may be in pool {:?} on {:?}: {}; name it by its id",
@@ -62,9 +67,12 @@ impl Controller {
 
     /// A node's name as it is spelt, if there is one that differs only in case.
     pub(super) fn spelling_of(&self, given: &str) -> String {
-        let (given, names) =
-            (given.trim(), self.registry.members().iter().map(|member| member.name()).collect::<Vec<_>>());
-        let found = names.iter().filter(|name| name.eq_ignore_ascii_case(given)).max_by_key(|name| *name == given);
+        let given = given.trim();
+        let names = self.registry.members().iter().map(|member| member.name()).collect::<Vec<_>>();
+        let found = names
+            .iter()
+            .filter(|name| name.eq_ignore_ascii_case(given))
+            .max_by_key(|name| *name == given);
         found.map_or(given, String::as_str).into()
     }
 }

@@ -70,15 +70,20 @@ impl Controller {
     async fn mend_record(&self, id: ImageId, description: &Description) -> Result<Option<String>> {
         let look = |member: Arc<Member>| async move { (member.client.find_copy(id).await, member) };
         let answers = join_all(self.registry.members().into_iter().map(look)).await;
-        let is_damaged = |answer: &peer::Result<_>| answer.as_ref().is_err_and(|error| error.is(Code::DataLoss));
-        let damaged: Vec<_> =
-            answers.iter().filter(|(answer, _)| is_damaged(answer)).map(|(_, member)| member).collect();
+        let is_damaged =
+            |answer: &peer::Result<_>| answer.as_ref().is_err_and(|error| error.is(Code::DataLoss));
+        let damaged: Vec<_> = answers
+            .iter()
+            .filter(|(answer, _)| is_damaged(answer))
+            .map(|(_, member)| member)
+            .collect();
         if damaged.is_empty() {
             return Ok(None);
         }
         let heard: Vec<_> = answers.iter().filter_map(|(answer, _)| answer.as_ref().ok()).collect();
         let other = self.other_copy(&heard, &damaged).await?;
-        // Every node of a shared pool sees the damage, and one that has the volume mapped may have to do the work.
+        // Every node of a shared pool sees the damage, and one that has the volume mapped may have
+        // to do the work.
         let mut outcome = Ok(None);
         for member in damaged {
             let mend = || async { Ok(member.client.mend_record(id, &other, description).await?) };
@@ -91,13 +96,18 @@ impl Controller {
         outcome
     }
 
-    async fn other_copy(&self, heard: &[&(Option<Copy>, Vec<PoolId>)], damaged: &[&Arc<Member>]) -> Result<OtherCopy> {
+    async fn other_copy(
+        &self,
+        heard: &[&(Option<Copy>, Vec<PoolId>)],
+        damaged: &[&Arc<Member>],
+    ) -> Result<OtherCopy> {
         let copies = || heard.iter().filter_map(|(copy, _)| copy.as_ref());
         if let Some(present) = copies().find(|copy| copy.record.is_present()) {
             return Ok(OtherCopy::Present(present.pool));
         }
         let is_damaged = |pool| damaged.iter().any(|member| member.has(pool));
-        if let Some(source) = copies().find(|copy| copy.record.handed_to().is_some_and(is_damaged)) {
+        if let Some(source) = copies().find(|copy| copy.record.handed_to().is_some_and(is_damaged))
+        {
             return Ok(OtherCopy::HandedOver(source.pool, Box::new(source.record.clone())));
         }
         let Ok(pools) = self.registry.all_pools().await else { return Ok(OtherCopy::Unknown) };
@@ -107,7 +117,11 @@ impl Controller {
                 return Ok(OtherCopy::Unknown);
             }
         }
-        Ok(if copies().any(|copy| copy.record.may_be_handed_to()) { OtherCopy::Draft } else { OtherCopy::None })
+        Ok(if copies().any(|copy| copy.record.may_be_handed_to()) {
+            OtherCopy::Draft
+        } else {
+            OtherCopy::None
+        })
     }
 
     async fn adopt_stranded(&self, id: ImageId, pool: PoolId) -> Result<String> {
@@ -122,7 +136,9 @@ impl Controller {
 async fn between_mounts<T, F: Future<Output = Result<T>>>(call: impl Fn() -> F) -> Result<T> {
     for _ in 1..REPAIR_ATTEMPTS {
         match call().await {
-            Err(error) if error.is(Code::Aborted) => tokio::time::sleep(Duration::from_millis(250)).await,
+            Err(error) if error.is(Code::Aborted) => {
+                tokio::time::sleep(Duration::from_millis(250)).await
+            }
             outcome => return outcome,
         }
     }

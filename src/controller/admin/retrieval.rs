@@ -16,10 +16,21 @@ use crate::pool::ImageId;
 
 impl Controller {
     pub(super) async fn undelete(&self, given: &str) -> Result<Unclaimed> {
-        let image = self.only_one(Scope::Deleted, given).await?.ok_or_else(|| Error::NotKept(given.into()))?;
+        let image = self
+            .only_one(Scope::Deleted, given)
+            .await?
+            .ok_or_else(|| Error::NotKept(given.into()))?;
         // Its own pool can tell an undelete that was cut off from another volume.
-        if self.resolve(&image.name).await.is_ok_and(|found| self.registry.pool_of(found.image.id) != image.id.pool) {
-            return Err(node::Error::NameTaken { name: image.name.clone(), difference: "other data".into() }.into());
+        if self
+            .resolve(&image.name)
+            .await
+            .is_ok_and(|found| self.registry.pool_of(found.image.id) != image.id.pool)
+        {
+            return Err(node::Error::NameTaken {
+                name: image.name.clone(),
+                difference: "other data".into(),
+            }
+            .into());
         }
         let member = self.registry.locate(image.id.pool).await?;
         let record = member.client.undelete(image.id).await?;
@@ -31,13 +42,22 @@ impl Controller {
         Ok(Unclaimed { record, reach })
     }
 
-    pub(super) async fn export(&self, id: ImageId) -> Result<BoxStream<'static, Result<Piece, Status>>> {
+    pub(super) async fn export(
+        &self,
+        id: ImageId,
+    ) -> Result<BoxStream<'static, Result<Piece, Status>>> {
         let open = |member: Arc<Member>| async move {
             let permit = member.client.grant(id).await?;
             let chunks = member.client.pull(permit.token(), 0).await?;
-            let pieces = chunks.map_ok(|Chunk { offset, data, .. }| Piece { offset, data, ..Default::default() });
+            let pieces = chunks.map_ok(|Chunk { offset, data, .. }| Piece {
+                offset,
+                data,
+                ..Default::default()
+            });
             let first = Piece { record: permit.record(), ..Default::default() };
-            Ok::<_, peer::Error>(stream::iter([Ok(first)]).chain(pieces.map_err(Status::from)).boxed())
+            Ok::<_, peer::Error>(
+                stream::iter([Ok(first)]).chain(pieces.map_err(Status::from)).boxed(),
+            )
         };
         self.locator.at_home(id, open).await
     }

@@ -12,7 +12,11 @@ use crate::pool::{ImageId, MoveState, PoolId};
 
 impl Locator {
     /// Finishes the move whose source has `copy` left. Returns the node where the image then is.
-    pub(in crate::controller) async fn finish_move(&self, source: &Member, copy: &Copy) -> Result<Arc<Member>> {
+    pub(in crate::controller) async fn finish_move(
+        &self,
+        source: &Member,
+        copy: &Copy,
+    ) -> Result<Arc<Member>> {
         let Some(MoveState::HandedOver { ticket, to }) = copy.record.move_state else {
             return Err(peer::Error::Garbled("no handover").into());
         };
@@ -38,14 +42,19 @@ impl Locator {
             self.registry.drop_destination(id);
             self.settle_in(id, to).await;
         }
-        // A draft that was handed over goes only by becoming the image, so with none the move was finished earlier.
-        if let Err(error) = source.client.discard(from, id, Some(ticket), DiscardMode::Settled).await {
+        // A draft that was handed over goes only by becoming the image, so with none the move was
+        // finished earlier.
+        if let Err(error) =
+            source.client.discard(from, id, Some(ticket), DiscardMode::Settled).await
+        {
             tracing::warn!(%error, "the copy that was handed over stays until its node answers");
         }
         match activation {
             Activation::Done => Ok(target),
             // It may have moved on since, or been deleted.
-            Activation::DoneEarlier => Err(peer::Error::Elsewhere(format!("{id} has just moved")).into()),
+            Activation::DoneEarlier => {
+                Err(peer::Error::Elsewhere(format!("{id} has just moved")).into())
+            }
         }
     }
 }

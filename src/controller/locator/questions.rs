@@ -13,7 +13,9 @@ use crate::pool::{ImageId, Kind, PoolId};
 
 impl Locator {
     pub async fn get(&self, id: ImageId) -> Result<Located> {
-        let get = |member: Arc<Member>| async move { member.client.get(id).await.map(|image| member.located(image)) };
+        let get = |member: Arc<Member>| async move {
+            member.client.get(id).await.map(|image| member.located(image))
+        };
         self.not_found_if_lost(id, self.at_home(id, get).await).await
     }
 
@@ -27,9 +29,13 @@ impl Locator {
 
     /// A volume whose pool cannot be reached is unwell, which is an answer and not an error.
     pub async fn health(&self, id: ImageId) -> Result<Vec<Condition>> {
-        let examine = |member| async move { Ok::<_, Error>(self.nearest(member, id).await?.client.health(id).await?) };
+        let examine = |member| async move {
+            Ok::<_, Error>(self.nearest(member, id).await?.client.health(id).await?)
+        };
         match self.at_home(id, examine).await {
-            Err(error) if error.is(Code::Unavailable) => Ok(vec![Condition::out_of_reach(error.to_string())]),
+            Err(error) if error.is(Code::Unavailable) => {
+                Ok(vec![Condition::out_of_reach(error.to_string())])
+            }
             answer => answer,
         }
     }
@@ -41,11 +47,18 @@ impl Locator {
         needs: &Needs,
         parameters: &HashMap<String, String>,
     ) -> Result<Option<String>> {
-        self.at_home(id, |member| async move { member.client.objection(id, needs, parameters).await }).await
+        self.at_home(
+            id,
+            |member| async move { member.client.objection(id, needs, parameters).await },
+        )
+        .await
     }
 
     /// The copy that is present, and its node.
-    pub(in crate::controller) async fn present_copy(&self, id: ImageId) -> Result<(Arc<Member>, Copy)> {
+    pub(in crate::controller) async fn present_copy(
+        &self,
+        id: ImageId,
+    ) -> Result<(Arc<Member>, Copy)> {
         let find = |member: Arc<Member>| async move {
             member.client.get(id).await?;
             let copy = member.client.find_copy(id).await?.0.filter(|copy| copy.record.is_present());
@@ -54,14 +67,19 @@ impl Locator {
         self.at_home(id, find).await
     }
 
-    /// The node that knows a volume best. In a shared pool that is its holder, which alone can freeze it.
+    /// The node that knows a volume best. In a shared pool that is its holder, which alone can
+    /// freeze it.
     pub(in crate::controller) async fn locate_holder(&self, id: ImageId) -> Result<Arc<Member>> {
         let any = self.registry.locate(self.registry.pool_of(id)).await;
         self.nearest(self.not_found_if_lost(id, any).await?, id).await
     }
 
     /// The same, given any node that has the volume.
-    pub(in crate::controller) async fn nearest(&self, any: Arc<Member>, id: ImageId) -> Result<Arc<Member>> {
+    pub(in crate::controller) async fn nearest(
+        &self,
+        any: Arc<Member>,
+        id: ImageId,
+    ) -> Result<Arc<Member>> {
         if !any.has_shared(id.pool) {
             return Ok(any);
         }
@@ -88,7 +106,8 @@ impl Locator {
         let mut ids = Vec::new();
         for kind in [Kind::Volume, Kind::Snapshot] {
             let mut after = None;
-            while let page @ [.., last] = &self.list_pool(pool, kind, None, after, 1000).await?[..] {
+            while let page @ [.., last] = &self.list_pool(pool, kind, None, after, 1000).await?[..]
+            {
                 ids.extend(page.iter().map(|found| found.image.id));
                 after = Some(last.image.id);
             }

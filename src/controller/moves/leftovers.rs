@@ -27,8 +27,8 @@ impl Mover {
                 tracing::debug!(%id, %error, "a move is not settled yet");
             }
         }
-        // An image that was deleted while the pool that made it was away has left its mark there. A search that
-        // finds the image nowhere removes the mark.
+        // An image that was deleted while the pool that made it was away has left its mark there. A
+        // search that finds the image nowhere removes the mark.
         let departed = report.pools.iter().flat_map(|pool| &pool.moved_images.departed);
         for id in departed.filter(|id| self.registry.pool_of(**id) == id.pool) {
             if self.locator.find(*id).await.is_err_and(|error| error.is(Code::Unavailable)) {
@@ -39,32 +39,45 @@ impl Mover {
 
     /// Deals with the copy in transit that a node has.
     pub(super) async fn tidy(&self, member: &Member, id: ImageId) -> Result<()> {
-        let Some(copy) = member.client.find_copy(id).await?.0.filter(|copy| copy.progress.is_none()) else {
+        let Some(copy) =
+            member.client.find_copy(id).await?.0.filter(|copy| copy.progress.is_none())
+        else {
             return Ok(());
         };
         let arrival = match copy.record.move_state {
-            Some(MoveState::HandedOver { .. }) => return self.locator.finish_move(member, &copy).await.map(drop),
+            Some(MoveState::HandedOver { .. }) => {
+                return self.locator.finish_move(member, &copy).await.map(drop);
+            }
             Some(MoveState::Arriving(arrival)) => arrival,
             _ => return Ok(()),
         };
-        let original = async { Ok(self.registry.locate(arrival.from).await?.client.find_copy(id).await?.0) };
+        let original =
+            async { Ok(self.registry.locate(arrival.from).await?.client.find_copy(id).await?.0) };
         let original = self
             .registry
             .unless_gone(arrival.from, original.await)
             .await?
             .filter(|original| original.record.is_present());
-        let is_current =
-            original.is_some_and(|original| arrival.ticket.is_none() || arrival.ticket == original.record.ticket());
+        let is_current = original.is_some_and(|original| {
+            arrival.ticket.is_none() || arrival.ticket == original.record.ticket()
+        });
         let is_awaited = copy.idle < if arrival.base.is_some() { AHEAD_KEPT_FOR } else { KEPT_FOR };
         // It may be out of date by now, and must not stop a later move that has the same id.
-        if is_current && is_awaited { Ok(()) } else { self.give_up(member, &copy, DiscardMode::IfIdle).await }
+        if is_current && is_awaited {
+            Ok(())
+        } else {
+            self.give_up(member, &copy, DiscardMode::IfIdle).await
+        }
     }
 
-    /// Stops a move to `target` and removes its draft, unless the source has handed over. Then the move is finished.
+    /// Stops a move to `target` and removes its draft, unless the source has handed over. Then the
+    /// move is finished.
     pub async fn abandon(&self, id: ImageId, target: &Member) -> Result<()> {
         for _ in 0..STOP_ATTEMPTS {
             match self.try_to_abandon(id, target).await {
-                Err(error) if error.is(Code::Aborted) => tokio::time::sleep(Duration::from_millis(50)).await,
+                Err(error) if error.is(Code::Aborted) => {
+                    tokio::time::sleep(Duration::from_millis(50)).await
+                }
                 outcome => return outcome,
             }
         }
@@ -77,7 +90,10 @@ impl Mover {
     }
 
     async fn give_up(&self, target: &Member, copy: &Copy, mode: DiscardMode) -> Result<()> {
-        let (id, Some(Arrival { from, ticket, base })) = (copy.record.id, copy.record.arrival()) else { return Ok(()) };
+        let (id, Some(Arrival { from, ticket, base })) = (copy.record.id, copy.record.arrival())
+        else {
+            return Ok(());
+        };
         let is_gone = target.client.discard(copy.pool, id, ticket, mode).await? == Discarding::Gone;
         let call_off = async {
             let source = self.registry.locate(from).await?;
@@ -86,7 +102,11 @@ impl Mover {
         };
         match (call_off.await, ticket) {
             (Ok((source, handed_to)), Some(ticket)) if handed_to == Some(copy.pool) => {
-                return self.locator.complete(id, (&source, from), ticket, copy.pool).await.map(drop);
+                return self
+                    .locator
+                    .complete(id, (&source, from), ticket, copy.pool)
+                    .await
+                    .map(drop);
             }
             _ if is_gone => {}
             (heard, _) => drop(heard?),

@@ -1,5 +1,6 @@
-//! Moves an image to another node's pool of the same name. `pool::MoveState` has the rules that keep it to
-//! one copy. The controller only carries messages, so any step can be repeated by any controller.
+//! Moves an image to another node's pool of the same name. `pool::MoveState` has the rules that
+//! keep it to one copy. The controller only carries messages, so any step can be repeated by any
+//! controller.
 
 mod leftovers;
 mod pinned;
@@ -24,7 +25,8 @@ use crate::pool::{ImageId, MoveState, PoolId};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
 
-/// Is told the bytes that have arrived and those that are to. Returns whether the move is still wanted.
+/// Is told the bytes that have arrived and those that are to. Returns whether the move is still
+/// wanted.
 pub type Observer<'a> = &'a (dyn Fn(u64, u64) -> bool + Sync);
 
 /// The two ends of a move.
@@ -49,14 +51,21 @@ pub struct Mover {
 impl Mover {
     pub fn new(locator: Locator, stopping: CancellationToken) -> Self {
         let registry = Arc::clone(&locator.registry);
-        Self { registry, locator, stopping, targets: Mutex::default(), replacing: Default::default() }
+        Self {
+            registry,
+            locator,
+            stopping,
+            targets: Mutex::default(),
+            replacing: Default::default(),
+        }
     }
 
     pub fn targets(&self) -> Vec<String> {
         self.targets.lock().clone()
     }
 
-    /// Waits for a copy that the nodes go on with by themselves, and that a repeated call takes up again.
+    /// Waits for a copy that the nodes go on with by themselves, and that a repeated call takes up
+    /// again.
     pub async fn unless_stopping<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         self.stopping.run_until_cancelled(work).await.unwrap_or(Err(Error::Stopping))
     }
@@ -67,15 +76,21 @@ impl Mover {
         if source.name() == node {
             return Ok(None);
         }
-        let (target, from) = (self.registry.node(node).await?, copy.pool);
+        let target = self.registry.node(node).await?;
+        let from = copy.pool;
         let name = source.pool_name(from).unwrap_or_default();
-        let report = match target.report().filter(|report| report.pool(&name).is_some_and(|pool| pool.id.is_some())) {
+        let report = match target
+            .report()
+            .filter(|report| report.pool(&name).is_some_and(|pool| pool.id.is_some()))
+        {
             Some(report) => report,
             None => self.registry.describe(&target, None).await?,
         };
         let no_pool = || Error::NoCounterpart { pool: name.clone(), node: node.into() };
-        let counterpart =
-            report.pool(&name).filter(|pool| !pool.is_shared && !source.has_shared(from)).ok_or_else(no_pool)?;
+        let counterpart = report
+            .pool(&name)
+            .filter(|pool| !pool.is_shared && !source.has_shared(from))
+            .ok_or_else(no_pool)?;
         let unreached = || Error::PoolProblem(counterpart.problem.clone().unwrap_or_default());
         let to = counterpart.id.ok_or_else(unreached)?;
         self.registry.note_pools(&target).await?;
@@ -94,7 +109,10 @@ impl Mover {
     }
 
     async fn carry(&self, route: Route, observer: Observer<'_>) -> Result<()> {
-        let ticket = self.transfer(&route, false, observer).await?.ok_or(peer::Error::Garbled("no ticket"))?;
+        let ticket = self
+            .transfer(&route, false, observer)
+            .await?
+            .ok_or(peer::Error::Garbled("no ticket"))?;
         let Route { id, source, from, to, .. } = route;
         failpoint::reached("move.filled");
         if let Some(kubernetes) = &self.registry.kubernetes {
@@ -112,13 +130,20 @@ impl Mover {
         self.registry.describe(&route.target, None).await.map(drop)
     }
 
-    /// Fills the target's draft, and gives the ticket. A transfer that may yet go on is left as it is, and any other is undone.
-    async fn transfer(&self, route: &Route, is_ahead: bool, observer: Observer<'_>) -> Result<Option<u64>> {
+    /// Fills the target's draft, and gives the ticket. A transfer that may yet go on is left as it
+    /// is, and any other is undone.
+    async fn transfer(
+        &self,
+        route: &Route,
+        is_ahead: bool,
+        observer: Observer<'_>,
+    ) -> Result<Option<u64>> {
         let Route { id, target, .. } = route;
         let observe = async {
             loop {
                 tokio::time::sleep(PROGRESS_INTERVAL).await;
-                let progress = target.client.find_copy(*id).await.ok().and_then(|(copy, _)| copy?.progress);
+                let progress =
+                    target.client.find_copy(*id).await.ok().and_then(|(copy, _)| copy?.progress);
                 let [done, total] = progress.unwrap_or_default();
                 if !observer(done, total) {
                     return Error::Unwanted;
@@ -135,21 +160,27 @@ impl Mover {
         outcome
     }
 
-    async fn send(&self, Route { id, source, from, target, to }: &Route, is_ahead: bool) -> Result<Option<u64>> {
+    async fn send(
+        &self,
+        Route { id, source, from, target, to }: &Route,
+        is_ahead: bool,
+    ) -> Result<Option<u64>> {
         // An earlier call's transfer goes on by itself, and this one takes up what that leaves.
         let mut there = target.client.find_copy(*id).await?.0;
         while there.as_ref().is_some_and(|copy| copy.progress.is_some()) {
             tokio::time::sleep(PROGRESS_INTERVAL / 5).await;
             there = target.client.find_copy(*id).await?.0;
         }
-        let arrival =
-            there.as_ref().and_then(|copy| copy.record.arrival().map(|arrival| (arrival, copy.record.is_filled())));
+        let arrival = there.as_ref().and_then(|copy| {
+            copy.record.arrival().map(|arrival| (arrival, copy.record.is_filled()))
+        });
         let usable = arrival.filter(|(arrival, is_filled)| match (arrival.ticket, is_ahead) {
             _ if arrival.from != *from => false,
             (None, false) => *is_filled,
             (ticket, _) => ticket.is_some() != is_ahead,
         });
-        let (base, ticket) = usable.map_or((None, None), |(arrival, _)| (arrival.base, arrival.ticket));
+        let (base, ticket) =
+            usable.map_or((None, None), |(arrival, _)| (arrival.base, arrival.ticket));
         let permit = source.client.depart(*id, is_ahead, base, ticket).await?;
 
         let ticket = permit.ticket();
@@ -157,7 +188,9 @@ impl Mover {
             Some(copy) if matches!(copy.record.move_state, Some(MoveState::HandedOver { .. })) => {
                 self.tidy(target, *id).await?
             }
-            Some(copy) if copy.record.may_be_handed_to() && copy.record.ticket() == ticket => return Ok(ticket),
+            Some(copy) if copy.record.may_be_handed_to() && copy.record.ticket() == ticket => {
+                return Ok(ticket);
+            }
             Some(copy) if copy.record.may_be_handed_to() => self.abandon(*id, target).await?,
             _ => {}
         }

@@ -17,7 +17,8 @@ impl Mover {
     ) -> Result<()> {
         let _not_swept = self.replacing.read().await;
         kubernetes.note_replacement(pv, id).await?;
-        let moved = kubernetes.renewing_replacement(pv, id, self.relocate(id, node, observer)).await;
+        let moved =
+            kubernetes.renewing_replacement(pv, id, self.relocate(id, node, observer)).await;
         let home = match &moved {
             Ok(()) => node.into(),
             // The handover may yet take effect, so the note stays for the sweep.
@@ -37,11 +38,15 @@ impl Mover {
         moved.and(replace.await.map_err(Into::into))
     }
 
-    /// Replaces the PVs that a controller which died had not got to, and drops the notes of moves that came to nothing.
+    /// Replaces the PVs that a controller which died had not got to, and drops the notes of moves
+    /// that came to nothing.
     pub async fn finish_replacements(&self, kubernetes: &Kubernetes) -> Result<()> {
         let Ok(_alone) = self.replacing.try_write() else { return Ok(()) };
         for note in kubernetes.replacements().await? {
-            let Ok(home) = self.locator.unless_lost(note.id, self.locator.present_copy(note.id).await.map(Some)).await
+            let Ok(home) = self
+                .locator
+                .unless_lost(note.id, self.locator.present_copy(note.id).await.map(Some))
+                .await
             else {
                 continue;
             };

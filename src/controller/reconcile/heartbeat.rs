@@ -30,7 +30,8 @@ fn admit_only(mover: &Arc<Mover>, plugins: Vec<Plugin>, tls: &Arc<Tls>) {
     let key_of = |plugin: &Plugin| format!("{} {}", plugin.address, plugin.pod_uid);
     let known = mover.registry.keep_only(&plugins.iter().map(key_of).collect());
     for plugin in plugins.iter().filter(|plugin| !known.contains(&key_of(plugin))) {
-        let client = NodeClient::connect(&plugin.address.to_string(), Some(plugin.node.clone()), tls);
+        let client =
+            NodeClient::connect(&plugin.address.to_string(), Some(plugin.node.clone()), tls);
         admit(mover, Member::new(client, Some(key_of(plugin))));
     }
 }
@@ -41,14 +42,16 @@ pub fn admit(mover: &Arc<Mover>, member: Member) {
     tokio::spawn(beat(Arc::clone(mover), Arc::downgrade(&member)));
 }
 
-/// Asks a node about its pools now and then, and more often while it is silent, until it is dropped.
+/// Asks a node about its pools now and then, and more often while it is silent, until it is
+/// dropped.
 async fn beat(mover: Arc<Mover>, member: Weak<Member>) {
     let registry = &mover.registry;
     let mut retry = FIRST_RETRY;
     let mut was_answering = None;
     let mut tidying: Option<JoinHandle<()>> = None;
     while let Some(member) = member.upgrade() {
-        let outcome = registry.describe(&member, None).await.and(registry.note_pools(&member).await);
+        let outcome =
+            registry.describe(&member, None).await.and(registry.note_pools(&member).await);
         let address = member.client.address();
         match &outcome {
             _ if was_answering.replace(outcome.is_ok()) == Some(outcome.is_ok()) => {}
@@ -66,7 +69,11 @@ async fn beat(mover: Arc<Mover>, member: Weak<Member>) {
         drop(member);
         if outcome.is_ok() {
             retry = FIRST_RETRY;
-            _ = tokio::time::timeout(if is_busy { SLOWEST_RETRY } else { INTERVAL }, fell_silent.notified()).await;
+            _ = tokio::time::timeout(
+                if is_busy { SLOWEST_RETRY } else { INTERVAL },
+                fell_silent.notified(),
+            )
+            .await;
         }
         tokio::time::sleep(retry).await;
         retry = SLOWEST_RETRY.min(retry * 2);
@@ -75,5 +82,6 @@ async fn beat(mover: Arc<Mover>, member: Weak<Member>) {
 
 /// Whether the next report of the pool is likely to differ.
 fn is_unsettled(pool: &PoolReport) -> bool {
-    pool.is_shared && pool.problem.is_some() || pool.moved_images.in_transit.len() > pool.moved_images.ahead.len()
+    pool.is_shared && pool.problem.is_some()
+        || pool.moved_images.in_transit.len() > pool.moved_images.ahead.len()
 }

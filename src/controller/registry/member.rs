@@ -14,7 +14,8 @@ pub struct Member {
     pub client: NodeClient,
     /// Tells a plugin from an earlier one at the same address.
     pub key: String,
-    /// What has been noted in Kubernetes as this plugin's: pools, and images that have moved into them.
+    /// What has been noted in Kubernetes as this plugin's: pools, and images that have moved into
+    /// them.
     pub(super) noted: tokio::sync::Mutex<HashSet<(PoolId, Option<ImageId>)>>,
     report: Mutex<Option<Arc<NodeReport>>>,
 }

@@ -17,7 +17,8 @@ pub(super) struct Routes {
     homes: BTreeMap<PoolId, Vec<String>>,
     rotation: AtomicUsize,
     retired: HashSet<PoolId>,
-    /// The images that are not in the pools that their ids name, and where they were last known to be.
+    /// The images that are not in the pools that their ids name, and where they were last known to
+    /// be.
     moved_in: HashMap<ImageId, PoolId>,
     /// The volumes that an operator has sent ahead, and the nodes that they are to go to.
     destinations: HashMap<ImageId, String>,
@@ -39,10 +40,15 @@ impl Routes {
         self.destinations.extend(ahead.map(|id| (*id, report.node.clone())));
     }
 
-    /// Each time another comes first, so that a call which is repeated does not meet the same trouble.
+    /// Each time another comes first, so that a call which is repeated does not meet the same
+    /// trouble.
     fn of_pool(&self, pool: PoolId) -> impl Iterator<Item = &Arc<Member>> + Clone {
         let homes = self.homes.get(&pool).map_or(&[][..], Vec::as_slice);
-        let first = if homes.len() > 1 { self.rotation.fetch_add(1, Ordering::Relaxed) % homes.len() } else { 0 };
+        let first = if homes.len() > 1 {
+            self.rotation.fetch_add(1, Ordering::Relaxed) % homes.len()
+        } else {
+            0
+        };
         homes[first..]
             .iter()
             .chain(&homes[..first])
@@ -95,8 +101,13 @@ impl Registry {
         routes.retired = pools;
     }
 
-    /// A member that has reported the pool: one that serves it if there is any, and of those one that `is_near`.
-    pub(super) fn best_member_with(&self, pool: PoolId, is_near: &impl Fn(&Member) -> bool) -> Option<Arc<Member>> {
+    /// A member that has reported the pool: one that serves it if there is any, and of those one
+    /// that `is_near`.
+    pub(super) fn best_member_with(
+        &self,
+        pool: PoolId,
+        is_near: &impl Fn(&Member) -> bool,
+    ) -> Option<Arc<Member>> {
         let routes = self.routes.read();
         let mut all = routes.of_pool(pool);
         let best = all.clone().find(|member| member.serves(pool) && is_near(member));
@@ -118,13 +129,22 @@ impl Registry {
     }
 
     pub fn moved_volume_with(&self, key: Key) -> Option<ImageId> {
-        self.routes.read().moved_in.keys().find(|id| (id.kind, id.key) == (Kind::Volume, key)).copied()
+        self.routes
+            .read()
+            .moved_in
+            .keys()
+            .find(|id| (id.kind, id.key) == (Kind::Volume, key))
+            .copied()
     }
 
     /// The node whose local pool has the image, whether or not it answers.
     pub fn node_of(&self, id: ImageId) -> Option<String> {
         let pool = self.pool_of(id);
-        self.routes.read().of_pool(pool).find(|member| !member.has_shared(pool)).map(|member| member.name())
+        self.routes
+            .read()
+            .of_pool(pool)
+            .find(|member| !member.has_shared(pool))
+            .map(|member| member.name())
     }
 
     pub fn destination_of(&self, id: ImageId) -> Option<String> {
@@ -158,7 +178,8 @@ impl Registry {
                 homes.extend((!homes.contains(&report.node)).then(|| report.node.clone()));
                 continue;
             }
-            // A cloned disk brings a second pool of one id. The first stays in use while it answers.
+            // A cloned disk brings a second pool of one id. The first stays in use while it
+            // answers.
             let first = routes
                 .of_pool(id)
                 .find(|first| !first.is_silent() && !Arc::ptr_eq(first, member))
@@ -166,7 +187,8 @@ impl Registry {
             match first {
                 Some(first) if first != report.node => {
                     let problem = format!(
-                        "pool {id} on node {:?} is a copy of the one on {first:?}; empty one of them",
+                        "pool {id} on node {:?} is a copy of the one on {first:?}; empty one of \
+                         them",
                         report.node
                     );
                     reject(pool, problem);

@@ -15,7 +15,11 @@ use crate::pool::{ImageId, PoolId};
 
 impl Registry {
     /// Asks a node about its pools, and notes the answer.
-    pub async fn describe(&self, member: &Arc<Member>, measure: Option<&str>) -> Result<Arc<NodeReport>> {
+    pub async fn describe(
+        &self,
+        member: &Arc<Member>,
+        measure: Option<&str>,
+    ) -> Result<Arc<NodeReport>> {
         self.hear(member, measure, None).await
     }
 
@@ -39,7 +43,8 @@ impl Registry {
         }
         let mut members = self.members();
         members.retain(|member| self.kubernetes.is_none() || !member.is_fully_known());
-        let mut answers: FuturesUnordered<_> = members.iter().map(|member| self.describe(member, None)).collect();
+        let mut answers: FuturesUnordered<_> =
+            members.iter().map(|member| self.describe(member, None)).collect();
         let mut silence = None;
         while let Some(answer) = answers.next().await {
             silence = silence.or(answer.err());
@@ -56,7 +61,12 @@ impl Registry {
     }
 
     /// The node of this name, if it has the volume that `home` has.
-    pub async fn among_nodes_of(&self, id: ImageId, home: Arc<Member>, node: &str) -> Option<Arc<Member>> {
+    pub async fn among_nodes_of(
+        &self,
+        id: ImageId,
+        home: Arc<Member>,
+        node: &str,
+    ) -> Option<Arc<Member>> {
         if !home.has_shared(id.pool) {
             return Some(home).filter(|home| home.name() == node);
         }
@@ -64,16 +74,25 @@ impl Registry {
     }
 
     /// Like [`Self::locate`], with a preference among the nodes of a shared pool.
-    pub async fn locate_near(&self, pool: PoolId, is_near: impl Fn(&Member) -> bool) -> Result<Arc<Member>> {
+    pub async fn locate_near(
+        &self,
+        pool: PoolId,
+        is_near: impl Fn(&Member) -> bool,
+    ) -> Result<Arc<Member>> {
         let silence = match self.search(|| self.best_member_with(pool, &is_near)).await {
-            // Calls would queue behind each other's attempts to connect, and use up their callers' workers.
-            Ok(member) if member.is_silent() => return Ok(member.client.probe().await.map(|()| member)?),
+            // Calls would queue behind each other's attempts to connect, and use up their callers'
+            // workers.
+            Ok(member) if member.is_silent() => {
+                return Ok(member.client.probe().await.map(|()| member)?);
+            }
             Ok(member) => return Ok(member),
             Err(silence) => silence.map(|error| error.to_string()),
         };
-        let (mut suspects, mut clue) = (self.members(), silence);
+        let mut suspects = self.members();
+        let mut clue = silence;
         if let Some(kubernetes) = &self.kubernetes
-            && let Some(PoolNote::Seen { node, name, .. }) = kubernetes.pool_notes().await?.remove(&pool)
+            && let Some(PoolNote::Seen { node, name, .. }) =
+                kubernetes.pool_notes().await?.remove(&pool)
         {
             suspects.retain(|member| member.name() == node);
             clue = Some(format!("it was last seen as {name:?} on node {node:?}"));
@@ -85,7 +104,10 @@ impl Registry {
             .find_map(|pool| pool.problem);
         Err(Error::PoolOutOfReach {
             pool,
-            clue: [clue, problem].into_iter().flatten().reduce(|one, other| format!("{one}; {other}")),
+            clue: [clue, problem]
+                .into_iter()
+                .flatten()
+                .reduce(|one, other| format!("{one}; {other}")),
         })
     }
 
@@ -103,7 +125,10 @@ impl Registry {
             Ok(member) => Ok(member),
             Err(_) if !self.may_have_node(node).await => Err(Error::NoSuchNode(node.into())),
             Err(silence) => {
-                let no_plugin = || peer::Error::Silent { node: node.into(), cause: "it runs no node plugin".into() };
+                let no_plugin = || peer::Error::Silent {
+                    node: node.into(),
+                    cause: "it runs no node plugin".into(),
+                };
                 Err(silence.unwrap_or_else(|| no_plugin().into()))
             }
         }

@@ -33,7 +33,9 @@ impl Registry {
         // One node speaks for all of a shared pool, and the others for what they hold.
         let mut speakers = HashMap::<_, Vec<_>>::new();
         for pool in self.pools() {
-            if let Some(member) = self.members_with(pool).into_iter().find(|member| member.serves(pool)) {
+            if let Some(member) =
+                self.members_with(pool).into_iter().find(|member| member.serves(pool))
+            {
                 speakers.entry(member.key.clone()).or_default().push(pool);
             }
         }
@@ -41,9 +43,11 @@ impl Registry {
             let whole = speakers.get(&member.key).cloned().unwrap_or_default();
             async move { member.client.survey(scope, &whole).await }
         };
-        let (mut pools, mut listed, mut images) = (Vec::new(), Vec::new(), BTreeMap::<_, Entry>::new());
+        let (mut pools, mut listed, mut images) =
+            (Vec::new(), Vec::new(), BTreeMap::<_, Entry>::new());
         for (member, answer) in self.ask_all(question).await {
-            let mut found = answer.unwrap_or_else(|error| silent_pools(&member, &error.to_string()));
+            let mut found =
+                answer.unwrap_or_else(|error| silent_pools(&member, &error.to_string()));
             self.leave_out_strangers(&member, &mut found).await;
             pools.extend(found.pools);
             listed.extend(found.listed);
@@ -59,13 +63,19 @@ impl Registry {
 
     /// A node cannot know that its pool is a clone, or retired.
     async fn leave_out_strangers(&self, member: &Arc<Member>, found: &mut Survey) {
-        for pool in
-            found.pools.iter_mut().filter(|pool| pool.space.is_some() && pool.id.is_some_and(|id| !member.has(id)))
+        for pool in found
+            .pools
+            .iter_mut()
+            .filter(|pool| pool.space.is_some() && pool.id.is_some_and(|id| !member.has(id)))
         {
             let report = self.describe(member, None).await.ok();
-            if let Some(problem) = report.and_then(|report| report.pool(&pool.name)?.problem.clone()) {
+            if let Some(problem) =
+                report.and_then(|report| report.pool(&pool.name)?.problem.clone())
+            {
                 found.listed.retain(|id| Some(*id) != pool.id);
-                (pool.id, pool.space, pool.condition) = (None, None, Some(Condition::out_of_reach(problem)));
+                pool.id = None;
+                pool.space = None;
+                pool.condition = Some(Condition::out_of_reach(problem));
                 found.images.retain(|image| image.pool != pool.name);
             }
         }
@@ -83,9 +93,17 @@ impl Registry {
                 PoolNote::Shared { shared } => (String::new(), shared, true),
                 PoolNote::Retired => continue,
             };
-            let problem = format!("no node plugin has it; if it is gone for good, run `bowline retire {id}`");
+            let problem =
+                format!("no node plugin has it; if it is gone for good, run `bowline retire {id}`");
             let condition = Some(Condition::out_of_reach(problem));
-            missing.push(PoolEntry { node, name, id: Some(id), shared, condition, ..PoolEntry::default() });
+            missing.push(PoolEntry {
+                node,
+                name,
+                id: Some(id),
+                shared,
+                condition,
+                ..PoolEntry::default()
+            });
         }
         missing
     }

@@ -1,4 +1,5 @@
-//! Placements in doubt: a ConfigMap for each name, from before its volume is made until it has a PV.
+//! Placements in doubt: a ConfigMap for each name, from before its volume is made until it has a
+//! PV.
 
 use std::time::Duration;
 
@@ -44,9 +45,14 @@ impl Kubernetes {
         Ok(volume.filter(|volume| volume.id.key == Key::of(name)).map(|volume| volume.id.pool))
     }
 
-    /// Sends the name to `proposal`, unless another controller was first. Returns the pool that stands.
+    /// Sends the name to `proposal`, unless another controller was first. Returns the pool that
+    /// stands.
     pub async fn note_placement(&self, name: &str, proposal: PoolId) -> Result<PoolId> {
-        let note = note(name_of(Key::of(name)), Some(LABEL), [("name", name.into()), ("pool", proposal.to_string())]);
+        let note = note(
+            name_of(Key::of(name)),
+            Some(LABEL),
+            [("name", name.into()), ("pool", proposal.to_string())],
+        );
         while !self.notes().create(&note).await? {
             if let Some(first) = self.notes().get(&note.name_any()).await? {
                 return Ok(pool_in(&first).unwrap_or(proposal));
@@ -69,9 +75,11 @@ impl Kubernetes {
     /// Removes the notes that a PV has made needless.
     pub async fn sweep_placements(&self) -> Result<()> {
         for note in self.notes().list(LABEL, |note| Some(note.clone())).await? {
-            let is_older_than = |age| note.creation_timestamp().is_some_and(|made| made.0 + age < Timestamp::now());
+            let is_older_than =
+                |age| note.creation_timestamp().is_some_and(|made| made.0 + age < Timestamp::now());
             let name = field(&note, "name").unwrap_or_default();
-            // A snapshot can go only where its source is, so its note matters only to a caller that errs.
+            // A snapshot can go only where its source is, so its note matters only to a caller that
+            // errs.
             let is_settled = is_older_than(SETTLES_AFTER)
                 && (name.starts_with(SNAPSHOT_NAMES) || self.pool_of_pv(name).await?.is_some());
             if is_settled || is_older_than(ABANDONED_AFTER) {

@@ -15,7 +15,8 @@ const NAME: &str = "bowline-pools";
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum PoolNote {
-    /// An operator's word that the pool is gone for good. They write it as `"retired"`, quotes or not.
+    /// An operator's word that the pool is gone for good. They write it as `"retired"`, quotes or
+    /// not.
     Retired,
     #[serde(untagged, rename_all = "camelCase")]
     Seen { name: String, node: String, node_uid: String },
@@ -34,7 +35,10 @@ impl PoolNote {
 }
 
 fn notes_in(map: &ConfigMap) -> impl Iterator<Item = (PoolId, PoolNote)> {
-    map.data.iter().flatten().filter_map(|(id, text)| Some((id.parse().ok()?, PoolNote::parse(text)?)))
+    map.data
+        .iter()
+        .flatten()
+        .filter_map(|(id, text)| Some((id.parse().ok()?, PoolNote::parse(text)?)))
 }
 
 impl Kubernetes {
@@ -44,13 +48,20 @@ impl Kubernetes {
 
     pub async fn watch_retired_pools(&self) -> Watch<HashSet<PoolId>> {
         let retired = |map: &ConfigMap| {
-            Some(notes_in(map).filter(|(_, note)| *note == PoolNote::Retired).map(|(id, _)| id).collect())
+            Some(
+                notes_in(map)
+                    .filter(|(_, note)| *note == PoolNote::Retired)
+                    .map(|(id, _)| id)
+                    .collect(),
+            )
         };
         self.notes().watch_one(NAME, retired).await
     }
 
     /// Writes one key, so that controllers never overwrite each other.
     pub async fn note_pool(&self, id: PoolId, note: &PoolNote) -> Result<()> {
-        self.notes().put(&super::note(NAME.into(), None, [(&id.to_string(), json!(note).to_string())])).await
+        self.notes()
+            .put(&super::note(NAME.into(), None, [(&id.to_string(), json!(note).to_string())]))
+            .await
     }
 }

@@ -1,5 +1,6 @@
-//! Returns a pinned volume that has moved a PV for its new node. A PV's node cannot change, so the PV is
-//! deleted and made again under its name, and its claim binds to it again. A ConfigMap bridges the gap.
+//! Returns a pinned volume that has moved a PV for its new node. A PV's node cannot change, so the
+//! PV is deleted and made again under its name, and its claim binds to it again. A ConfigMap
+//! bridges the gap.
 
 use std::time::{Duration, SystemTime};
 
@@ -33,7 +34,9 @@ pub struct Replacement {
 impl Replacement {
     fn read(note: &ConfigMap) -> Option<Self> {
         let renewed = field(note, "renewed").and_then(|time| humantime::parse_rfc3339(time).ok());
-        let age = renewed.or(note.creation_timestamp().map(|made| made.0.into())).and_then(|time| time.elapsed().ok());
+        let age = renewed
+            .or(note.creation_timestamp().map(|made| made.0.into()))
+            .and_then(|time| time.elapsed().ok());
         Some(Self {
             volume: field(note, "volume")?.into(),
             id: field(note, "id")?.parse().ok()?,
@@ -56,7 +59,12 @@ impl Kubernetes {
     }
 
     /// Keeps the note from going stale for as long as `work` lasts.
-    pub async fn renewing_replacement<T>(&self, volume: &str, id: ImageId, work: impl Future<Output = T>) -> T {
+    pub async fn renewing_replacement<T>(
+        &self,
+        volume: &str,
+        id: ImageId,
+        work: impl Future<Output = T>,
+    ) -> T {
         let renew = async {
             loop {
                 tokio::time::sleep(RENEWAL_INTERVAL).await;
@@ -83,12 +91,14 @@ impl Kubernetes {
 
     /// Makes the PV name `node`. Returns false if it did, and no replacement had been begun.
     pub async fn repoint(&self, name: &str, node: &str) -> Result<bool> {
-        // Untyped, so that the new PV keeps the fields of Kubernetes versions that are newer than this build.
+        // Untyped, so that the new PV keeps the fields of Kubernetes versions that are newer than
+        // this build.
         let kind = ApiResource::erase::<PersistentVolume>(&());
         let volumes = Objects::<DynamicObject>(Api::all_with(self.client.clone(), &kind));
         let wanted = affinity(&Reach::Node(node.into()));
         let note = self.notes().get(&name_of(name)).await?.unwrap_or_default();
-        let mut original = field(&note, "original").and_then(|text| serde_json::from_str::<DynamicObject>(text).ok());
+        let mut original = field(&note, "original")
+            .and_then(|text| serde_json::from_str::<DynamicObject>(text).ok());
         if let Some(old) = volumes.get(name).await? {
             let is_original = original.as_ref().is_some_and(|original| original.uid() == old.uid());
             if !is_original && old.data["spec"]["nodeAffinity"] == wanted {
@@ -99,13 +109,19 @@ impl Kubernetes {
                 if old.metadata.deletion_timestamp.is_some() {
                     return Ok(true);
                 }
-                // With no note, the replacement is over, and what was known of the volume's node is out of date.
-                if !self.notes().merge(&name_of(name), &json!({"data": {"original": json!(old).to_string()}})).await? {
+                // With no note, the replacement is over, and what was known of the volume's node is
+                // out of date.
+                if !self
+                    .notes()
+                    .merge(&name_of(name), &json!({"data": {"original": json!(old).to_string()}}))
+                    .await?
+                {
                     return Ok(true);
                 }
                 original = Some(old.clone());
             }
-            // With this policy nothing deletes the data, whatever becomes of the PV. The uid keeps each step to this one.
+            // With this policy nothing deletes the data, whatever becomes of the PV. The uid keeps
+            // each step to this one.
             let uid = old.uid();
             volumes
                 .merge(name, &json!({"metadata": {"uid": uid}, "spec": {"persistentVolumeReclaimPolicy": "Retain"}}))
@@ -122,7 +138,9 @@ impl Kubernetes {
         new.data["spec"]["nodeAffinity"] = wanted;
         match volumes.create(&new).await? {
             true => Ok(true),
-            false => Err(Error(format!("the old PV {name} has not gone yet; it is replaced when it has"))),
+            false => Err(Error(format!(
+                "the old PV {name} has not gone yet; it is replaced when it has"
+            ))),
         }
     }
 }

@@ -1,7 +1,8 @@
 //! Replaces a damaged record, from its spare copy or else from the image.
 //!
-//! The spare may be a change behind or ahead, so it is believed only as far as the image and the kernel agree.
-//! Wherever there is doubt, the new record takes the side on which nothing is formatted or deleted.
+//! The spare may be a change behind or ahead, so it is believed only as far as the image and the
+//! kernel agree. Wherever there is doubt, the new record takes the side on which nothing is
+//! formatted or deleted.
 
 use std::collections::HashMap;
 use std::os::unix::fs::MetadataExt;
@@ -14,8 +15,8 @@ use crate::node::executor::Place;
 use crate::node::{Error, Node, Parameters, Result, Volume};
 use crate::os::Context;
 use crate::pool::{
-    self, Arrival, Content, Header, Holder, Image, ImageId, Kind, Layout, Lock, MoveState, Pool, PoolId, Provisioning,
-    Record,
+    self, Arrival, Content, Header, Holder, Image, ImageId, Kind, Layout, Lock, MoveState, Pool,
+    PoolId, Provisioning, Record,
 };
 
 /// What an operator knows of a volume whose spare record is lost too.
@@ -59,18 +60,27 @@ struct Mending<'a> {
 
 impl Node {
     /// Returns what was done, as a sentence.
-    pub async fn mend_record(self: &Arc<Self>, id: ImageId, other: OtherCopy, given: Description) -> Result<String> {
+    pub async fn mend_record(
+        self: &Arc<Self>,
+        id: ImageId,
+        other: OtherCopy,
+        given: Description,
+    ) -> Result<String> {
         self.with_image_lock(Place::HomeOf(id), id, move |node, pool| {
             match pool.copy_record(id) {
                 Err(pool::Error::DamagedRecord { .. }) => {}
                 readable => return Ok(readable.map(|_| format!("The record of {id} is whole."))?),
             }
             let spare = pool.spare_record(id)?;
-            let mut origin =
-                if spare.is_some() { "its spare copy" } else { "the image, which does not tell its claim" };
+            let mut origin = if spare.is_some() {
+                "its spare copy"
+            } else {
+                "the image, which does not tell its claim"
+            };
             let record = match (pool.finished_image(id)?, other) {
                 (Some(image), other) => {
-                    let device = node.devices.find(id, &image.metadata().doing("inspect the image")?)?;
+                    let device =
+                        node.devices.find(id, &image.metadata().doing("inspect the image")?)?;
                     Mending { node, pool, id, image, device }.record(spare, &other, &given)?
                 }
                 // Its image is a draft, or has gone.
@@ -78,7 +88,9 @@ impl Node {
                     let problem = "a move may depend on its draft, and a pool is silent".into();
                     return Err(Error::CannotMend { id, problem });
                 }
-                (None, OtherCopy::HandedOver(from, source)) if source.handed_to() == Some(pool.id()) => {
+                (None, OtherCopy::HandedOver(from, source))
+                    if source.handed_to() == Some(pool.id()) =>
+                {
                     origin = "the source of its move";
                     filled_draft(from, &source)
                 }
@@ -97,13 +109,18 @@ impl Node {
 
 /// A source hands over only once the target's draft is whole and durable.
 fn filled_draft(from: PoolId, source: &Record) -> Record {
-    let move_state = Some(MoveState::Arriving(Arrival { from, ticket: source.ticket(), base: None }));
+    let move_state =
+        Some(MoveState::Arriving(Arrival { from, ticket: source.ticket(), base: None }));
     Record { move_state, progress: Some(source.size), ..source.for_target() }
 }
 
 fn tombstone(id: ImageId) -> Record {
-    let layout =
-        Layout { provisioning: Provisioning::Thin, sector_size: 512, filesystem: None, mkfs_options: String::new() };
+    let layout = Layout {
+        provisioning: Provisioning::Thin,
+        sector_size: 512,
+        filesystem: None,
+        mkfs_options: String::new(),
+    };
     Record { deleted: true, ..Record::blank(id, id.to_string(), crate::quantity::MIB, layout) }
 }
 
@@ -112,7 +129,12 @@ impl Mending<'_> {
         Error::CannotMend { id: self.id, problem: problem.into() }
     }
 
-    fn record(&self, spare: Option<Record>, other: &OtherCopy, given: &Description) -> Result<Record> {
+    fn record(
+        &self,
+        spare: Option<Record>,
+        other: &OtherCopy,
+        given: &Description,
+    ) -> Result<Record> {
         let departure = match &spare {
             Some(spare) if spare.ticket().is_some() && spare.arrival().is_none() => Evidence::Shown,
             // Only the pool that made an image marks its leaving.
@@ -131,19 +153,30 @@ impl Mending<'_> {
         Ok(record)
     }
 
-    fn move_state(&self, record: &Record, departure: Evidence, other: &OtherCopy) -> Result<Option<MoveState>> {
+    fn move_state(
+        &self,
+        record: &Record,
+        departure: Evidence,
+        other: &OtherCopy,
+    ) -> Result<Option<MoveState>> {
         let ticket = record.ticket().unwrap_or_default();
         Ok(match (other, record.move_state) {
             (OtherCopy::Unknown, _) if departure != Evidence::None => {
-                return Err(self.refusal("it may have moved to a pool that is silent; bring that back, or retire it"));
+                return Err(self.refusal(
+                    "it may have moved to a pool that is silent; bring that back, or retire it",
+                ));
             }
             (&OtherCopy::Present(to), _)
-                if departure == Evidence::Shown && self.device.is_none() && to != self.pool.id() =>
+                if departure == Evidence::Shown
+                    && self.device.is_none()
+                    && to != self.pool.id() =>
             {
                 Some(MoveState::HandedOver { ticket, to })
             }
             (OtherCopy::Present(_), _) => {
-                return Err(self.refusal("another pool has the volume too, and nothing shows which copy is newer"));
+                return Err(self.refusal(
+                    "another pool has the volume too, and nothing shows which copy is newer",
+                ));
             }
             (OtherCopy::Draft, handed @ Some(MoveState::HandedOver { .. })) => handed,
             (_, base @ Some(MoveState::Base { .. })) => base,
@@ -204,19 +237,22 @@ impl Mending<'_> {
         let filesystem = if is_described { given.filesystem } else { self.probed_filesystem()? };
         if !is_described && filesystem.is_none() {
             return Err(self.refusal(
-                "its spare is lost too, and the image shows no filesystem; say what it holds with --block or \
-                 --filesystem, and add -p encrypted=true if its class has that",
+                "its spare is lost too, and the image shows no filesystem; say what it holds with \
+                 --block or --filesystem, and add -p encrypted=true if its class has that",
             ));
         }
         let is_encrypted = parameters.is_encrypted || is_luks && filesystem.is_some();
-        let header_sectors = is_luks.then(|| luks::sector_size_of(&self.image)).transpose()?.flatten();
+        let header_sectors =
+            is_luks.then(|| luks::sector_size_of(&self.image)).transpose()?.flatten();
         // Any filesystem works on the smaller sectors, which are also the default for raw block.
         let sector_size = (self.device.as_ref().and_then(LoopDevice::sector_size))
             .or(header_sectors.filter(|_| is_encrypted))
             .or(parameters.sector_size)
             .unwrap_or(512);
         let size = metadata.len();
-        if size <= if is_encrypted { luks::HEADER_SIZE } else { 0 } || !size.is_multiple_of(sector_size.into()) {
+        if size <= if is_encrypted { luks::HEADER_SIZE } else { 0 }
+            || !size.is_multiple_of(sector_size.into())
+        {
             return Err(self.refusal("the image's length is not that of a volume"));
         }
         let is_sparse = metadata.blocks() * 512 < size;

@@ -31,9 +31,14 @@ impl Node {
 
 impl Volume<'_> {
     fn repair(&mut self, secrets: &Secrets) -> Result<Repair> {
-        let (id, this_node) = (self.record.id, self.node.id());
-        let Content::Filesystem(filesystem) = self.record.content else { return Err(Error::NoFilesystem) };
-        if let Some(holder) = self.live_holders().find(|holder| holder.node != this_node || holder.read_only) {
+        let id = self.record.id;
+        let this_node = self.node.id();
+        let Content::Filesystem(filesystem) = self.record.content else {
+            return Err(Error::NoFilesystem);
+        };
+        if let Some(holder) =
+            self.live_holders().find(|holder| holder.node != this_node || holder.read_only)
+        {
             return Err(Error::AttachedTo(holder.node.clone()));
         }
         if !self.node.devices.mounts(id)?.is_empty() {
@@ -41,7 +46,8 @@ impl Volume<'_> {
         }
         mkfs::check_installed(filesystem)?;
         self.outlast_departed(|_| false)?;
-        // On a full or failing disk, the tools would take what they cannot read or write for damage.
+        // On a full or failing disk, the tools would take what they cannot read or write for
+        // damage.
         self.check_disk()?;
         let (copy, (verdict, transcript)) = if self.record.attachment_on(this_node).is_some() {
             let device = self.device(false)?;
@@ -49,8 +55,10 @@ impl Volume<'_> {
         } else {
             // A repair that was killed may have left its device.
             self.node.release(id, self.pool.image_metadata(id)?)?;
-            let (image, node) = (self.pool.image(&self.record, Lock::Exclusive)?, self.node);
-            let device = node.devices.map(id, &image, Mapping::private(self.record.layout.sector_size))?;
+            let image = self.pool.image(&self.record, Lock::Exclusive)?;
+            let node = self.node;
+            let device =
+                node.devices.map(id, &image, Mapping::private(self.record.layout.sector_size))?;
             let outcome = self.repair_on(&device, filesystem, secrets);
             drop((device, image));
             node.release(id, None).and(outcome)?
@@ -74,7 +82,14 @@ impl Volume<'_> {
             if disk.is_mounted()? {
                 return Err(Error::InUse);
             }
-            let earlier = self.record.repairing.map(|copy| self.pool.record(copy)).transpose().ok().flatten().flatten();
+            let earlier = self
+                .record
+                .repairing
+                .map(|copy| self.pool.record(copy))
+                .transpose()
+                .ok()
+                .flatten()
+                .flatten();
             let copy = earlier.map_or_else(|| self.keep_copy(), |copy| Ok(copy.id))?;
             self.update(|record| (record.repairing, record.move_state) = (Some(copy), None))?;
             Ok((copy, repair(filesystem, &disk)?))
@@ -82,11 +97,17 @@ impl Volume<'_> {
         let outcome = work();
         drop(disk);
         // The publish that will stage it again brings no passphrase.
-        if self.record.restaging { outcome } else { self.node.devices.lock_and_unlimit(self.record.id).and(outcome) }
+        if self.record.restaging {
+            outcome
+        } else {
+            self.node.devices.lock_and_unlimit(self.record.id).and(outcome)
+        }
     }
 
     fn keep_copy(&mut self) -> Result<ImageId> {
-        let (node, pool, now) = (self.node, self.pool, humantime::format_rfc3339_millis(SystemTime::now()));
+        let node = self.node;
+        let pool = self.pool;
+        let now = humantime::format_rfc3339_millis(SystemTime::now());
         let name = format!("{KEPT_BEFORE_REPAIR}{} at {now}", self.record.name);
         let id = ImageId { kind: Kind::Snapshot, pool: pool.id(), key: Key::of(&name) };
         let _locks = (node.locks.take(id)?, pool.lock_across_nodes(id)?);
@@ -101,6 +122,10 @@ impl Volume<'_> {
     }
 
     pub(in crate::node) fn check_not_half_repaired(&self) -> Result<()> {
-        if self.record.repairing.is_some() { Err(Error::HalfRepaired(self.record.id)) } else { Ok(()) }
+        if self.record.repairing.is_some() {
+            Err(Error::HalfRepaired(self.record.id))
+        } else {
+            Ok(())
+        }
     }
 }

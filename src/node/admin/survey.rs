@@ -1,4 +1,5 @@
-//! All that an operator or a scraper wants to know of a node's pools. These types are also `--output json`.
+//! All that an operator or a scraper wants to know of a node's pools. These types are also
+//! `--output json`.
 
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
@@ -45,8 +46,11 @@ pub struct Survey {
 impl Survey {
     /// Each pool that is left out, and why.
     pub fn gaps(&self) -> impl Iterator<Item = (&PoolEntry, &Condition)> {
-        let unlisted = self.pools.iter().filter(|pool| pool.id.is_none_or(|id| !self.listed.contains(&id)));
-        unlisted.filter(|pool| pool.space.is_none()).filter_map(|pool| Some((pool, pool.condition.as_ref()?)))
+        let unlisted =
+            self.pools.iter().filter(|pool| pool.id.is_none_or(|id| !self.listed.contains(&id)));
+        unlisted
+            .filter(|pool| pool.space.is_none())
+            .filter_map(|pool| Some((pool, pool.condition.as_ref()?)))
     }
 }
 
@@ -96,7 +100,11 @@ impl Entry {
     /// Whether this is its id, its name or, unless it is a snapshot, its claim as NAMESPACE/NAME.
     pub fn is_called(&self, given: &str) -> bool {
         let is_volume = self.id.kind == Kind::Volume || self.kept_until.is_some();
-        let names = [Some(self.id.to_string()), Some(self.name.clone()), self.full_claim().filter(|_| is_volume)];
+        let names = [
+            Some(self.id.to_string()),
+            Some(self.name.clone()),
+            self.full_claim().filter(|_| is_volume),
+        ];
         names.into_iter().flatten().any(|name| name.eq_ignore_ascii_case(given.trim()))
     }
 
@@ -105,9 +113,17 @@ impl Entry {
     }
 
     /// As far as the record tells.
-    pub fn new(id: ImageId, pool: &str, record: pool::Result<&Record>, allocated: pool::Result<u64>) -> Self {
-        let (found, claim) = (record.as_ref().ok(), record.as_ref().ok().and_then(|record| record.claim.clone()));
-        let time = |time: Option<SystemTime>| time.map(|time| humantime::format_rfc3339_seconds(time).to_string());
+    pub fn new(
+        id: ImageId,
+        pool: &str,
+        record: pool::Result<&Record>,
+        allocated: pool::Result<u64>,
+    ) -> Self {
+        let found = record.as_ref().ok();
+        let claim = record.as_ref().ok().and_then(|record| record.claim.clone());
+        let time = |time: Option<SystemTime>| {
+            time.map(|time| humantime::format_rfc3339_seconds(time).to_string())
+        };
         let state = match found {
             None => "unknown",
             Some(record) if record.kept_until.is_some() => "deleted",
@@ -122,7 +138,9 @@ impl Entry {
             name: found.map(|record| record.name.clone()).unwrap_or_default(),
             namespace: claim.clone().map(|claim| claim.namespace),
             claim: claim.map(|claim| claim.name),
-            node: found.and_then(|record| Some(record.attachments().chain(&record.holders).next()?.node.clone())),
+            node: found.and_then(|record| {
+                Some(record.attachments().chain(&record.holders).next()?.node.clone())
+            }),
             pool: pool.into(),
             size: found.map_or(0, |record| record.capacity()),
             allocated: *allocated.as_ref().unwrap_or(&0),
@@ -143,41 +161,56 @@ impl Entry {
 type Troubles = [Option<Condition>; 2];
 
 impl Node {
-    /// Of a shared pool, it gives only the volumes that are attached here, unless `whole` names the pool.
+    /// Of a shared pool, it gives only the volumes that are attached here, unless `whole` names the
+    /// pool.
     pub async fn survey(self: &Arc<Self>, scope: Scope, whole: &[PoolId]) -> Survey {
-        let is_whole = |pool: &PoolEntry| !pool.shared || pool.id.is_some_and(|id| whole.contains(&id));
+        let is_whole =
+            |pool: &PoolEntry| !pool.shared || pool.id.is_some_and(|id| whole.contains(&id));
         let of_slot = async |slot: &Arc<Slot>| {
-            let (mut entry, troubles) = self.probe(slot, Self::survey_pool).await.unwrap_or_else(|error| {
-                (PoolEntry { condition: Some(error.into()), ..self.pool_entry(slot) }, Troubles::default())
-            });
+            let (mut entry, troubles) =
+                self.probe(slot, Self::survey_pool).await.unwrap_or_else(|error| {
+                    (
+                        PoolEntry { condition: Some(error.into()), ..self.pool_entry(slot) },
+                        Troubles::default(),
+                    )
+                });
             if entry.space.is_none() || scope == Scope::Pools {
                 return (entry, Vec::new());
             }
-            let (name, is_whole) = (entry.name.clone(), is_whole(&entry));
+            let name = entry.name.clone();
+            let is_whole = is_whole(&entry);
             let list = move |node: &Self, pool: &Pool| {
                 let ids = pool.ids(scope.kind(), None, usize::MAX).into_iter();
                 let wanted = ids.filter(|id| is_whole || node.attached.lock().contains(id));
-                Ok(wanted.filter_map(|id| node.survey_image(pool, &name, id, scope, &troubles)).collect())
+                Ok(wanted
+                    .filter_map(|id| node.survey_image(pool, &name, id, scope, &troubles))
+                    .collect())
             };
             let images = self.on_pool(Place::Slot(Arc::clone(slot)), list).await;
-            let images = images.map_err(|error| (entry.space, entry.condition) = (None, Some(error.into())));
+            let images =
+                images.map_err(|error| (entry.space, entry.condition) = (None, Some(error.into())));
             (entry, images.unwrap_or_default())
         };
         let (pools, images): (Vec<_>, Vec<_>) =
             join_all(self.slots.iter().map(|slot| of_slot(slot))).await.into_iter().unzip();
-        let listed =
-            pools.iter().filter(|pool| pool.space.is_some() && is_whole(pool)).filter_map(|pool| pool.id).collect();
+        let listed = pools
+            .iter()
+            .filter(|pool| pool.space.is_some() && is_whole(pool))
+            .filter_map(|pool| pool.id)
+            .collect();
         Survey { pools, images: images.concat(), listed }
     }
 
     fn pool_entry(&self, slot: &Slot) -> PoolEntry {
-        let (node, name) = (self.id().into(), slot.settings.name.clone());
+        let node = self.id().into();
+        let name = slot.settings.name.clone();
         PoolEntry { node, name, id: slot.id(), shared: slot.is_shared(), ..PoolEntry::default() }
     }
 
     fn survey_pool(&self, slot: &Slot) -> Result<(PoolEntry, Troubles)> {
         let pool = slot.reach(self)?;
-        let troubles = [pool.check_writable(), pool.check_space()].map(|found| Some(Error::from(found.err()?).into()));
+        let troubles = [pool.check_writable(), pool.check_space()]
+            .map(|found| Some(Error::from(found.err()?).into()));
         let entry = PoolEntry {
             space: Some(pool.space()?),
             reflink: Some(pool.abilities().reflinks),
@@ -188,24 +221,41 @@ impl Node {
         Ok((entry, troubles))
     }
 
-    fn survey_image(&self, pool: &Pool, name: &str, id: ImageId, scope: Scope, troubles: &Troubles) -> Option<Entry> {
+    fn survey_image(
+        &self,
+        pool: &Pool,
+        name: &str,
+        id: ImageId,
+        scope: Scope,
+        troubles: &Troubles,
+    ) -> Option<Entry> {
         let mut entry = match pool.record(id) {
             Ok(record) => {
-                let volume = Volume { node: self, pool, record: record.filter(|record| scope.includes(record))? };
+                let volume = Volume {
+                    node: self,
+                    pool,
+                    record: record.filter(|record| scope.includes(record))?,
+                };
                 let allocated = pool.whole_image(&volume.record).map(|image| image.blocks() * 512);
                 let mut entry = Entry::new(id, name, Ok(&volume.record), allocated);
                 let [for_all, for_needy] = troubles.clone();
                 let of_pool = for_all.clone().or(for_needy.filter(|_| pool.needs_space(id)));
-                entry.condition = entry.condition.or_else(|| match for_all.is_none().then(|| volume.examine()) {
-                    Some(Err(stopped @ Error::Pool(pool::Error::NearlyFull { .. }))) => Some(stopped.into()),
-                    own => of_pool.or(own?.err().map(Condition::from)),
-                });
+                entry.condition =
+                    entry.condition.or_else(|| match for_all.is_none().then(|| volume.examine()) {
+                        Some(Err(stopped @ Error::Pool(pool::Error::NearlyFull { .. }))) => {
+                            Some(stopped.into())
+                        }
+                        own => of_pool.or(own?.err().map(Condition::from)),
+                    });
                 entry
             }
             Err(pool::Error::Elsewhere(_)) => return None,
             // The spare still tells whose it is, so that it can be named to `bowline repair`.
             Err(error) => match pool.spare_record(id) {
-                Ok(Some(spare)) => Entry { state: "unknown".into(), ..Entry::new(id, name, Ok(&spare), Err(error)) },
+                Ok(Some(spare)) => Entry {
+                    state: "unknown".into(),
+                    ..Entry::new(id, name, Ok(&spare), Err(error))
+                },
                 _ => Entry::new(id, name, Err(error), Ok(0)),
             },
         };
@@ -217,9 +267,11 @@ impl Node {
         }
         entry.io = self.devices.of_image(id, None).first().and_then(|device| device.counters());
         if let Some((path, source)) = self.devices.mounts(id).unwrap_or_default().first() {
-            let mount = Mount::at(path).ok().flatten().filter(|_| matches!(source, Source::Filesystem(_)));
+            let mount =
+                Mount::at(path).ok().flatten().filter(|_| matches!(source, Source::Filesystem(_)));
             let found = mount.and_then(|(mount, _)| mount.statistics().ok());
-            entry.used = found.map(|found| found.f_blocks.saturating_sub(found.f_bfree) * found.f_frsize);
+            entry.used =
+                found.map(|found| found.f_blocks.saturating_sub(found.f_bfree) * found.f_frsize);
             entry.state = "in use".into();
         }
         Some(entry)

@@ -1,4 +1,5 @@
-//! Copies volumes as they are at one instant, for snapshots and clones. A copy is whole or is not made.
+//! Copies volumes as they are at one instant, for snapshots and clones. A copy is whole or is not
+//! made.
 
 use std::time::{Duration, Instant, SystemTime};
 
@@ -19,7 +20,8 @@ const OVERRUN_COUNTS_FOR: Duration = Duration::from_secs(3600);
 /// In bytes a second. A copy that would fit even at this rate needs no trial.
 const SLOWEST_DISK: f64 = 20e6;
 const TRIAL_SIZE: u64 = 64 * MIB;
-/// A volume that can be neither frozen nor reflinked has to be quiet for this long before it is copied.
+/// A volume that can be neither frozen nor reflinked has to be quiet for this long before it is
+/// copied.
 const QUIET_TIME: Duration = Duration::from_millis(50);
 
 /// The points at which the nodes of a group snapshot wait for each other.
@@ -59,8 +61,10 @@ impl<'a> Capture<'a> {
 
     /// The same for a volume that no other node writes, and whose log is to be left alone.
     pub fn prepare_as_it_is(mut source: Volume<'a>, mut copy: Record) -> Result<Self> {
-        let (pool, device) = (source.pool, source.mapped_device()?);
-        let image = pool.image(&source.record, if device.is_some() { Lock::LeaseOnly } else { Lock::Shared })?;
+        let pool = source.pool;
+        let device = source.mapped_device()?;
+        let image = pool
+            .image(&source.record, if device.is_some() { Lock::LeaseOnly } else { Lock::Shared })?;
         let device = device.filter(|device| !device.is_read_only());
         let mount = device.as_ref().map(|device| source.live_mount(device)).transpose()?.flatten();
         // Whatever is written out now need not be while writers wait.
@@ -79,7 +83,8 @@ impl<'a> Capture<'a> {
                 let debt = pool.cost_of_sharing(&source.record, &image)?;
                 let draft = pool.draft(copy.clone(), copy.promised_outright() + debt)?;
                 pool.limit_copy_on_write(&image)?;
-                source.update(|record| (record.has_shared_blocks, record.family) = (true, family))?;
+                source
+                    .update(|record| (record.has_shared_blocks, record.family) = (true, family))?;
                 draft
             }
             false => pool.draft(copy, data)?,
@@ -101,9 +106,11 @@ impl<'a> Capture<'a> {
             return Ok(at_worst);
         }
         let started = Instant::now();
-        copy_data(&self.image, &self.draft.image, self.source.record.size, |taken| taken < TRIAL_SIZE)
-            .and_then(|_| self.draft.image.sync_data())
-            .doing("try a copy")?;
+        copy_data(&self.image, &self.draft.image, self.source.record.size, |taken| {
+            taken < TRIAL_SIZE
+        })
+        .and_then(|_| self.draft.image.sync_data())
+        .doing("try a copy")?;
         let estimate = started.elapsed().mul_f64((self.data as f64 / TRIAL_SIZE as f64).max(1.0));
         self.draft.image.set_len(0).doing("drop the trial copy")?;
         Ok(estimate)
@@ -113,9 +120,17 @@ impl<'a> Capture<'a> {
     fn check_overrun(&self, data: u64, limit: Duration) -> Result<()> {
         let applies = |overrun: &&Overrun| {
             let is_recent = overrun.at.elapsed().is_ok_and(|age| age < OVERRUN_COUNTS_FOR);
-            self.mount.is_some() && is_recent && limit <= overrun.limit && data >= overrun.data / 10 * 9
+            self.mount.is_some()
+                && is_recent
+                && limit <= overrun.limit
+                && data >= overrun.data / 10 * 9
         };
-        self.source.record.overrun.iter().find(applies).map_or(Ok(()), |overrun| Err(Error::Overran(overrun.limit)))
+        self.source
+            .record
+            .overrun
+            .iter()
+            .find(applies)
+            .map_or(Ok(()), |overrun| Err(Error::Overran(overrun.limit)))
     }
 
     /// `is_alone` says that no other volume has to be caught at the same instant.
@@ -125,7 +140,8 @@ impl<'a> Capture<'a> {
             // A freeze keeps writers waiting until all that is cached has been written.
             self.source.node.devices.pods.set(device.number(), Limits::default())?;
         }
-        self.frozen = self.mount.as_ref().map(|mount| Frozen::new(mount, deadline)).transpose()?.flatten();
+        self.frozen =
+            self.mount.as_ref().map(|mount| Frozen::new(mount, deadline)).transpose()?.flatten();
         if self.frozen.is_none() {
             self.source.note_thawed()?;
         }
@@ -161,16 +177,19 @@ impl<'a> Capture<'a> {
                 && watch.is_none_or(WriteWatch::is_untouched)
                 && !node.stopping.is_cancelled()
         };
-        let is_whole = copy_data(&self.image, &self.draft.image, size, proceed).doing("copy the image")?;
+        let is_whole =
+            copy_data(&self.image, &self.draft.image, size, proceed).doing("copy the image")?;
         if !is_whole {
             node.check_not_stopping()?;
         }
         self.check_unwritten().map(|()| is_whole)
     }
 
-    /// Copies the image while it may be written. `let_go` is called if the rest needs nothing of the volume.
+    /// Copies the image while it may be written. `let_go` is called if the rest needs nothing of
+    /// the volume.
     pub fn take_as_it_comes(mut self, let_go: impl FnOnce()) -> Result<Draft<'a>> {
-        (self.mount, self.device) = (None, None);
+        self.mount = None;
+        self.device = None;
         if !self.reflinks() {
             // Without its lock, too.
             self.image = self.source.pool.image(&self.source.record, Lock::LeaseOnly)?;
@@ -189,15 +208,18 @@ impl<'a> Capture<'a> {
     }
 }
 
-/// Takes every cut, such that there is an instant at which all the volumes were as their copies are.
+/// Takes every cut, such that there is an instant at which all the volumes were as their copies
+/// are.
 pub(in crate::node) fn take_together(
     captures: &mut [Capture],
     limit: Duration,
     mut meeting: Option<Meeting>,
 ) -> Result<()> {
-    let data = captures.iter().filter(|capture| capture.mount.is_some()).map(|capture| capture.data).sum();
+    let data =
+        captures.iter().filter(|capture| capture.mount.is_some()).map(|capture| capture.data).sum();
     captures.iter().try_for_each(|capture| capture.check_overrun(data, limit))?;
-    let estimate = captures.iter().map(|capture| capture.estimate(limit)).sum::<Result<Duration>>()?;
+    let estimate =
+        captures.iter().map(|capture| capture.estimate(limit)).sum::<Result<Duration>>()?;
     if estimate > limit {
         return Err(Error::TooSlow { data, estimate, limit });
     }
@@ -214,7 +236,8 @@ pub(in crate::node) fn take_together(
     meet(Phase::Ready)?;
 
     let started = Instant::now();
-    let outcome = take_frozen(captures, limit, is_alone, |thaws_at| meet(Phase::Taken { thaws_at }).is_ok());
+    let outcome =
+        take_frozen(captures, limit, is_alone, |thaws_at| meet(Phase::Taken { thaws_at }).is_ok());
     let mut thawed = Ok(true);
     for frozen in captures.iter_mut().filter_map(|capture| capture.frozen.as_mut()) {
         thawed = frozen.thaw().and_then(|was_held| thawed.map(|so_far| so_far && was_held));
@@ -224,7 +247,11 @@ pub(in crate::node) fn take_together(
     // If a thaw failed the records keep saying so, and the next start tries again.
     let were_held = thawed?;
     for capture in captures.iter_mut().filter(|capture| capture.mount.is_some()) {
-        let overrun = matches!(outcome, Err(Error::Overran(_))).then(|| Overrun { data, limit, at: SystemTime::now() });
+        let overrun = matches!(outcome, Err(Error::Overran(_))).then(|| Overrun {
+            data,
+            limit,
+            at: SystemTime::now(),
+        });
         capture.source.restore_limits()?;
         capture.source.update(|record| (record.frozen, record.overrun) = (false, overrun))?;
     }
@@ -237,8 +264,11 @@ fn take_frozen(
     is_alone: bool,
     meet: impl FnOnce(Instant) -> bool,
 ) -> Result<()> {
-    let mut mounted: Vec<_> = captures.iter_mut().filter(|capture| capture.mount.is_some()).collect();
-    mounted.iter_mut().try_for_each(|capture| capture.source.update(|record| record.frozen = true))?;
+    let mut mounted: Vec<_> =
+        captures.iter_mut().filter(|capture| capture.mount.is_some()).collect();
+    mounted
+        .iter_mut()
+        .try_for_each(|capture| capture.source.update(|record| record.frozen = true))?;
     let deadline = Instant::now() + limit;
     mounted.iter_mut().try_for_each(|capture| capture.hold_still(deadline, is_alone))?;
     for capture in &mut mounted {
@@ -248,7 +278,11 @@ fn take_frozen(
         failpoint::reached("cut.taken");
     }
     if !meet(deadline) {
-        return Err(if Instant::now() >= deadline { Error::Overran(limit) } else { Error::CalledOff });
+        return Err(if Instant::now() >= deadline {
+            Error::Overran(limit)
+        } else {
+            Error::CalledOff
+        });
     }
     captures.iter().try_for_each(Capture::check_unwritten)
 }
@@ -258,34 +292,42 @@ impl Volume<'_> {
         if !self.pool.is_shared() {
             return Ok(());
         }
-        if let Some(writer) =
-            self.record.attachments().find(|holder| !holder.read_only && holder.node != self.node.id())
+        if let Some(writer) = self
+            .record
+            .attachments()
+            .find(|holder| !holder.read_only && holder.node != self.node.id())
         {
             return Err(Error::HeldElsewhere(writer.node.clone()));
         }
         self.outlast_departed(|holder| holder.read_only)
     }
 
-    /// A handle on the volume's filesystem, if it is mounted anywhere. It is this device's for certain.
+    /// A handle on the volume's filesystem, if it is mounted anywhere. It is this device's for
+    /// certain.
     fn live_mount(&self, device: &LoopDevice) -> Result<Option<Mount>> {
         let Content::Filesystem(filesystem) = self.record.content else { return Ok(None) };
         if self.record.holders.iter().any(|holder| holder.raw) {
             return Ok(None);
         }
         for (path, _) in self.node.devices.mounts(self.record.id)? {
-            if let Some((mount, _)) =
-                Mount::at(&path)?.filter(|(_, source)| *source == Source::Filesystem(device.number()))
+            if let Some((mount, _)) = Mount::at(&path)?
+                .filter(|(_, source)| *source == Source::Filesystem(device.number()))
             {
                 return Ok(Some(mount));
             }
         }
-        // It may be mounted in another namespace only. Mounting it again reaches the same filesystem.
+        // It may be mounted in another namespace only. Mounting it again reaches the same
+        // filesystem.
         let Some(disk) = self.disk_if_unlocked(device)? else { return Ok(None) };
-        Ok(disk.is_mounted()?.then(|| Mount::new(filesystem, &disk, &MountOptions::default())).transpose()?)
+        Ok(disk
+            .is_mounted()?
+            .then(|| Mount::new(filesystem, &disk, &MountOptions::default()))
+            .transpose()?)
     }
 
-    /// A copy of a btrfs cannot get its own id before its log is replayed, and cannot be mounted beside
-    /// its source to replay it. So the log of a btrfs that crashed is replayed here, before it is copied.
+    /// A copy of a btrfs cannot get its own id before its log is replayed, and cannot be mounted
+    /// beside its source to replay it. So the log of a btrfs that crashed is replayed here, before
+    /// it is copied.
     fn replay_btrfs_log(&mut self) -> Result<()> {
         let is_raw = self.record.holders.iter().any(|holder| holder.raw);
         if self.record.content != Content::Filesystem(Filesystem::Btrfs)
@@ -297,23 +339,29 @@ impl Volume<'_> {
             return Ok(());
         }
         let device = self.mapped_device()?;
-        let image = self.pool.image(&self.record, if device.is_some() { Lock::LeaseOnly } else { Lock::Exclusive })?;
+        let image = self.pool.image(
+            &self.record,
+            if device.is_some() { Lock::LeaseOnly } else { Lock::Exclusive },
+        )?;
         if !btrfs::has_log(&image)? {
             return Ok(());
         }
         self.stay()?;
-        let replay =
-            |device: &LoopDevice| Mount::new(Filesystem::Btrfs, &device.plain()?, &MountOptions::default()).map(drop);
+        let replay = |device: &LoopDevice| {
+            Mount::new(Filesystem::Btrfs, &device.plain()?, &MountOptions::default()).map(drop)
+        };
         Ok(match device {
             Some(device) => replay(&device),
-            None => self.node.devices.supply.map_briefly(&image, self.record.layout.sector_size, replay),
+            None => {
+                self.node.devices.supply.map_briefly(&image, self.record.layout.sector_size, replay)
+            }
         }?)
     }
 
     /// Lifts a freeze that a killed driver left.
     pub(in crate::node) fn thaw_if_recorded(&mut self) -> Result<()> {
-        let is_anothers =
-            self.pool.is_shared() && self.record.holders.iter().any(|holder| holder.node != self.node.id());
+        let is_anothers = self.pool.is_shared()
+            && self.record.holders.iter().any(|holder| holder.node != self.node.id());
         if self.record.frozen && !is_anothers {
             if let Some(device) = self.mapped_device()?
                 && let Some(mount) = self.live_mount(&device)?

@@ -1,4 +1,5 @@
-//! Changed-block tracking: which ranges of a snapshot hold data, and which differ from an earlier one's.
+//! Changed-block tracking: which ranges of a snapshot hold data, and which differ from an earlier
+//! one's.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -37,7 +38,8 @@ pub(in crate::node) fn differences<'a>(
 }
 
 impl Node {
-    /// Hands `emit` the snapshot's size and the ranges, ascending and at least once, until it gives false.
+    /// Hands `emit` the snapshot's size and the ranges, ascending and at least once, until it gives
+    /// false.
     pub async fn ranges(
         self: &Arc<Self>,
         RangeQuery { target, base, start, batch }: RangeQuery,
@@ -46,25 +48,34 @@ impl Node {
         let permit = self.long_read_permit(target).await?;
         self.on_pool(Place::HomeOf(target), move |node, pool| {
             let open = |id| pool.open_to_read(id)?.ok_or(Error::NotFound(id));
-            let (target, base) = (open(target)?, base.map(open).transpose()?);
+            let target = open(target)?;
+            let base = base.map(open).transpose()?;
             let (record, image) = &target;
-            let (size, skipped) = (record.capacity(), record.data_start());
+            let size = record.capacity();
+            let skipped = record.data_start();
             if start > size {
                 return Err(Error::PastTheEnd { offset: start, size });
             }
             let within = start + skipped..record.size;
             let ranges = match &base {
                 None => Box::new(delta::coalesce(extents::data_ranges(image, within))),
-                Some((base, _)) if base.source != record.source => return Err(Error::UnrelatedSnapshots),
+                Some((base, _)) if base.source != record.source => {
+                    return Err(Error::UnrelatedSnapshots);
+                }
                 Some(base) => differences(pool, base, &target, within),
             };
 
             let most = if batch == 0 { DEFAULT_BATCH } else { batch.min(LARGEST_BATCH) };
-            let mut ranges =
-                ranges.map(|range| range.map(|range| range.start - skipped..range.end - skipped)).peekable();
+            let mut ranges = ranges
+                .map(|range| range.map(|range| range.start - skipped..range.end - skipped))
+                .peekable();
             loop {
                 node.check_not_stopping()?;
-                let found = ranges.by_ref().take(most).collect::<Result<_, _>>().doing("map the snapshot")?;
+                let found = ranges
+                    .by_ref()
+                    .take(most)
+                    .collect::<Result<_, _>>()
+                    .doing("map the snapshot")?;
                 permit.renew();
                 // A stream that just ends would pass for whole.
                 if !emit(size, found) {

@@ -23,7 +23,9 @@ impl VolumeSpec {
     fn copy_of(&self, id: ImageId, source: &Record) -> Result<Record> {
         if self.parameters.is_encrypted != source.header.is_some() {
             let state = if self.parameters.is_encrypted { "not encrypted" } else { "encrypted" };
-            return Err(Error::UnfitSource(format!("it is {state}, and a copy has to be the same")));
+            return Err(Error::UnfitSource(format!(
+                "it is {state}, and a copy has to be the same"
+            )));
         }
         let minimum = source.layout.filesystem.map_or(0, Filesystem::minimum_size);
         self.size.check_for_copy(source.capacity(), source.restore_size(), minimum)?;
@@ -32,8 +34,10 @@ impl VolumeSpec {
         let sector_size = parameters.sector_size.unwrap_or(source.layout.sector_size);
         let unfit = |error: Error| Error::UnfitSource(error.to_string());
         check_sector_size(source, sector_size).map_err(unfit)?;
-        let unit = if self.access == Access::Raw { Unit::Sector(sector_size) } else { Unit::Mebibyte };
-        copy.size = self.size.fit(unit, source.capacity(), "the size of its source")? + source.data_start();
+        let unit =
+            if self.access == Access::Raw { Unit::Sector(sector_size) } else { Unit::Mebibyte };
+        copy.size =
+            self.size.fit(unit, source.capacity(), "the size of its source")? + source.data_start();
         if self.size.required > 0 {
             copy.set_requested(self.size.required);
         }
@@ -51,7 +55,8 @@ impl VolumeSpec {
             claim: parameters.claim,
             follows: parameters.follows,
             limits: parameters.limits,
-            needs_new_id: copy.header.is_some() && copy.content == Content::Filesystem(Filesystem::Btrfs),
+            needs_new_id: copy.header.is_some()
+                && copy.content == Content::Filesystem(Filesystem::Btrfs),
             ..copy
         })
     }
@@ -66,14 +71,18 @@ impl Node {
         origin: Origin,
     ) -> Result<Draft<'a>> {
         let draft = match origin {
-            Origin::Local(source) if source.kind == Kind::Volume => self.clone_volume(pool, id, spec, source)?,
+            Origin::Local(source) if source.kind == Kind::Volume => {
+                self.clone_volume(pool, id, spec, source)?
+            }
             Origin::Local(source) => self.copy_snapshot(pool, id, spec, source)?,
-            Origin::Remote(remote) => self.pull(pool, spec.copy_of(id, &remote.record)?, *remote)?,
+            Origin::Remote(remote) => {
+                self.pull(pool, spec.copy_of(id, &remote.record)?, *remote)?
+            }
         };
         failpoint::reached("restore.filled");
         // A raw reader gets the very bytes of its source.
-        let is_plain_btrfs =
-            draft.record.content == Content::Filesystem(Filesystem::Btrfs) && draft.record.header.is_none();
+        let is_plain_btrfs = draft.record.content == Content::Filesystem(Filesystem::Btrfs)
+            && draft.record.header.is_none();
         if is_plain_btrfs && spec.access != Access::Raw {
             draft.forget_progress()?;
             btrfs::renew_id(&draft.image)?;
@@ -85,19 +94,30 @@ impl Node {
     /// An imported ext4 may have a layout that is safe to grow offline only while it is a copy.
     fn grow_foreign_ext4(&self, draft: &Draft) -> Result<()> {
         let record = &draft.record;
-        let is_plain_ext4 = record.filesystem() == Some(Filesystem::Ext4) && record.header.is_none();
-        if !is_plain_ext4 || record.content == Content::Blank || record.read_only || record.repairing.is_some() {
+        let is_plain_ext4 =
+            record.filesystem() == Some(Filesystem::Ext4) && record.header.is_none();
+        if !is_plain_ext4
+            || record.content == Content::Blank
+            || record.read_only
+            || record.repairing.is_some()
+        {
             return Ok(());
         }
         draft.extend()?;
-        let is_due = |ext4: Superblock| !ext4.is_safe_to_grow_offline() && ext4.is_smaller_than(record.size);
+        let is_due =
+            |ext4: Superblock| !ext4.is_safe_to_grow_offline() && ext4.is_smaller_than(record.size);
         if Superblock::read(&draft.image)?.is_some_and(is_due) {
             draft.forget_progress()?;
             self.with_draft_device(draft, |disk| {
-                let mounted = Mount::new(Filesystem::Ext4, disk, &MountOptions::default()).map(drop);
+                let mounted =
+                    Mount::new(Filesystem::Ext4, disk, &MountOptions::default()).map(drop);
                 match mounted.and_then(|()| ext4::check(disk)) {
-                    Err(error @ (block::Error::Unmountable { .. } | block::Error::NeedsRepair { .. })) => {
-                        tracing::warn!(%error, "the copy is made for repair, and its ext4 keeps its size");
+                    Err(
+                        error @ (block::Error::Unmountable { .. }
+                        | block::Error::NeedsRepair { .. }),
+                    ) => {
+                        tracing::warn!(%error, "the copy is made for repair, and its ext4 keeps \
+                            its size");
                         Ok(())
                     }
                     checked => Ok(checked.and_then(|()| block::grow_copy(Filesystem::Ext4, disk))?),
@@ -114,7 +134,8 @@ impl Node {
         spec: &VolumeSpec,
         source: ImageId,
     ) -> Result<Draft<'a>> {
-        let (_lock, _cross_node_lock) = (self.locks.take(source)?, pool.lock_across_nodes(source)?);
+        let _lock = self.locks.take(source)?;
+        let _cross_node_lock = pool.lock_across_nodes(source)?;
         let record = pool.record(source)?.ok_or(Error::NotFound(source))?;
         let copy = spec.copy_of(id, &record)?;
         let mut captures = [Capture::prepare(Volume { node: self, pool, record }, copy)?];
@@ -123,23 +144,38 @@ impl Node {
         capture.settle()
     }
 
-    fn copy_snapshot<'a>(&self, pool: &'a Pool, id: ImageId, spec: &VolumeSpec, source: ImageId) -> Result<Draft<'a>> {
+    fn copy_snapshot<'a>(
+        &self,
+        pool: &'a Pool,
+        id: ImageId,
+        spec: &VolumeSpec,
+        source: ImageId,
+    ) -> Result<Draft<'a>> {
         let home = self.home(source)?;
         // The lock keeps the snapshot from being deleted meanwhile.
         let (snapshot, image) = home.open_to_read(source)?.ok_or(Error::NotFound(source))?;
         let record = spec.copy_of(id, &snapshot)?;
         if pool.can_reflink_from(&home) {
-            let draft = pool.draft(Record { has_shared_blocks: true, family: snapshot.family, ..record.clone() }, 0)?;
+            let draft = pool.draft(
+                Record { has_shared_blocks: true, family: snapshot.family, ..record.clone() },
+                0,
+            )?;
             match draft.reflink(&image) {
                 // Before Linux 5.18 a reflink cannot cross mounts, even of one filesystem.
                 Err(pool::Error::Os(error)) if error.errno() == Some(rustix::io::Errno::XDEV) => {}
-                linked => return Ok(linked.and_then(|()| pool.settle_sharing(&snapshot, &draft)).map(|()| draft)?),
+                linked => {
+                    return Ok(linked
+                        .and_then(|()| pool.settle_sharing(&snapshot, &draft))
+                        .map(|()| draft)?);
+                }
             }
         }
-        let draft = pool.draft(record, data_size(&image, snapshot.size).doing("measure the snapshot")?)?;
+        let draft =
+            pool.draft(record, data_size(&image, snapshot.size).doing("measure the snapshot")?)?;
         draft.extend()?;
         let goes_on = |_| !self.stopping.is_cancelled();
-        let is_whole = copy_data(&image, &draft.image, snapshot.size, goes_on).doing("copy the snapshot")?;
+        let is_whole =
+            copy_data(&image, &draft.image, snapshot.size, goes_on).doing("copy the snapshot")?;
         if is_whole { Ok(draft) } else { Err(Error::Stopping) }
     }
 

@@ -28,7 +28,8 @@ fn meet(barrier: &mut Barrier, phase: Phase, locks: &[ImageLock]) -> Result<()> 
     let give_up = match phase {
         Phase::Taken { thaws_at } => tokio::time::sleep_until(thaws_at.into()).boxed(),
         Phase::Ready => {
-            let wanted = select_all(locks.iter().map(|lock| lock.wanted.clone().cancelled_owned().boxed()));
+            let wanted =
+                select_all(locks.iter().map(|lock| lock.wanted.clone().cancelled_owned().boxed()));
             let give_up = async {
                 tokio::time::sleep(GIVES_WAY_AFTER).await;
                 _ = tokio::time::timeout(LONGEST_WAIT_FOR_GROUP, wanted).await;
@@ -50,7 +51,8 @@ pub struct SnapshotSpec {
     /// Where the source now is, and so where the snapshot is made.
     pub pool: PoolId,
     pub group: Option<Group>,
-    /// Made only to carry a clone elsewhere. It is not listed, and goes by itself if it is forgotten.
+    /// Made only to carry a clone elsewhere. It is not listed, and goes by itself if it is
+    /// forgotten.
     pub is_transient: bool,
 }
 
@@ -75,20 +77,31 @@ impl SnapshotSpec {
     }
 
     fn prepare<'a>(self, node: &'a Node, pool: &'a Pool) -> Result<Capture<'a>> {
-        if node.pool_with(Kind::Snapshot, self.id().key).is_some_and(|(other, _)| other != pool.id()) {
+        if node
+            .pool_with(Kind::Snapshot, self.id().key)
+            .is_some_and(|(other, _)| other != pool.id())
+        {
             return Err(self.name_taken());
         }
         let record = pool.record(self.source)?.ok_or(Error::NotFound(self.source))?;
         let copy = record.copy(self.id(), self.name);
-        let copy = Record { group: self.group, transient: self.is_transient, claim: record.claim.clone(), ..copy };
+        let copy = Record {
+            group: self.group,
+            transient: self.is_transient,
+            claim: record.claim.clone(),
+            ..copy
+        };
         Capture::prepare(Volume { node, pool, record }, copy)
     }
 }
 
-/// Reads a VolumeSnapshotClass's parameters, of which there is one: how long a volume may stay frozen.
+/// Reads a VolumeSnapshotClass's parameters, of which there is one: how long a volume may stay
+/// frozen.
 pub fn max_freeze(given: &HashMap<String, String>) -> Result<Duration> {
     const KEY: &str = "maxFreeze";
-    let Some(text) = by_known_key(given, &[KEY])?.remove(KEY) else { return Ok(DEFAULT_MAX_FREEZE) };
+    let Some(text) = by_known_key(given, &[KEY])?.remove(KEY) else {
+        return Ok(DEFAULT_MAX_FREEZE);
+    };
     let limit = humantime::parse_duration(&text.to_lowercase())
         .ok()
         .filter(|limit| !limit.is_zero() && *limit <= LONGEST_FREEZE);
@@ -100,11 +113,18 @@ pub fn max_freeze(given: &HashMap<String, String>) -> Result<Duration> {
 
 impl Node {
     /// Takes the snapshot, or finds that an earlier call did.
-    pub async fn snapshot(self: &Arc<Self>, spec: SnapshotSpec, limit: Duration) -> Result<Summary> {
+    pub async fn snapshot(
+        self: &Arc<Self>,
+        spec: SnapshotSpec,
+        limit: Duration,
+    ) -> Result<Summary> {
         let wanted = spec.clone();
         // A repeated call must neither wait for the source nor need it to exist.
-        if let Some(existing) =
-            self.with_image_lock(Place::HomeOf(spec.id()), spec.id(), move |_, pool| wanted.existing(pool)).await?
+        if let Some(existing) = self
+            .with_image_lock(Place::HomeOf(spec.id()), spec.id(), move |_, pool| {
+                wanted.existing(pool)
+            })
+            .await?
         {
             return Ok(existing.into());
         }
@@ -119,17 +139,19 @@ impl Node {
         barrier: Option<Barrier>,
     ) -> Result<Vec<Summary>> {
         let Some(first) = specs.first().map(SnapshotSpec::id) else { return Ok(Vec::new()) };
-        let locks = specs.iter().flat_map(|spec| [spec.id(), spec.source]).map(|id| self.locks.take(id));
+        let locks =
+            specs.iter().flat_map(|spec| [spec.id(), spec.source]).map(|id| self.locks.take(id));
         let locks = locks.collect::<Result<Vec<_>>>()?;
         self.on_pool(Place::Pool(first.pool), move |node, _| {
             // Declared first, so that they are released last.
             let locks = locks;
-            let pools = specs.iter().map(|spec| node.pool(spec.pool)).collect::<Result<Vec<_>>>()?;
-            let cross_node_locks = specs
-                .iter()
-                .zip(&pools)
-                .flat_map(|(spec, pool)| [spec.id(), spec.source].map(|id| pool.lock_across_nodes(id)));
-            let (_cross_node_locks, mut captures) = (cross_node_locks.collect::<Result<Vec<_>, _>>()?, Vec::new());
+            let pools =
+                specs.iter().map(|spec| node.pool(spec.pool)).collect::<Result<Vec<_>>>()?;
+            let cross_node_locks = specs.iter().zip(&pools).flat_map(|(spec, pool)| {
+                [spec.id(), spec.source].map(|id| pool.lock_across_nodes(id))
+            });
+            let (_cross_node_locks, mut captures) =
+                (cross_node_locks.collect::<Result<Vec<_>, _>>()?, Vec::new());
             for (spec, pool) in specs.into_iter().zip(&pools) {
                 if spec.existing(pool)?.is_some() {
                     return Err(Error::Busy(spec.id().to_string()));
@@ -137,9 +159,11 @@ impl Node {
                 captures.push(spec.prepare(node, pool)?);
             }
             match barrier {
-                Some(mut barrier) => {
-                    take_together(&mut captures, limit, Some(&mut |phase| meet(&mut barrier, phase, &locks)))
-                }
+                Some(mut barrier) => take_together(
+                    &mut captures,
+                    limit,
+                    Some(&mut |phase| meet(&mut barrier, phase, &locks)),
+                ),
                 None => take_together(&mut captures, limit, None),
             }?;
 
@@ -148,7 +172,9 @@ impl Node {
                 match capture.settle().and_then(|draft| Ok(draft.finish()?)) {
                     Ok(record) => made.push(record.into()),
                     Err(error) => {
-                        made.iter().zip(&pools).try_for_each(|(snapshot, pool)| pool.delete(snapshot.id))?;
+                        made.iter()
+                            .zip(&pools)
+                            .try_for_each(|(snapshot, pool)| pool.delete(snapshot.id))?;
                         return Err(error);
                     }
                 }

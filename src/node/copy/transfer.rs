@@ -1,4 +1,5 @@
-//! An image, or what has changed in it, as a stream of checksummed chunks. Holes and zeros are not sent.
+//! An image, or what has changed in it, as a stream of checksummed chunks. Holes and zeros are not
+//! sent.
 
 use std::ops::Range;
 
@@ -31,7 +32,8 @@ use crate::quantity::MIB;
 /// At most this much is sent again after an interruption.
 const CHECKPOINT_EVERY: u64 = 64 * MIB;
 
-/// The stream ends with an empty chunk at the image's size, so one that is cut off cannot pass for whole.
+/// The stream ends with an empty chunk at the image's size, so one that is cut off cannot pass for
+/// whole.
 pub struct Chunk {
     pub offset: u64,
     pub data: Bytes,
@@ -42,7 +44,12 @@ pub struct Chunk {
 
 impl Chunk {
     fn new(offset: u64, data: Bytes, zeros: u64) -> Self {
-        Self { offset, checksum: xxh3_64_with_seed(&data, offset ^ zeros.reverse_bits()), data, zeros }
+        Self {
+            offset,
+            checksum: xxh3_64_with_seed(&data, offset ^ zeros.reverse_bits()),
+            data,
+            zeros,
+        }
     }
 
     fn is_intact(&self) -> bool {
@@ -50,7 +57,8 @@ impl Chunk {
     }
 }
 
-/// What a permit lets another node read: a snapshot, or with a ticket or a base, an image that is moving.
+/// What a permit lets another node read: a snapshot, or with a ticket or a base, an image that is
+/// moving.
 #[derive(Clone, Copy, Debug)]
 pub struct Reading {
     pub id: ImageId,
@@ -62,13 +70,14 @@ pub struct Reading {
 impl Reading {
     /// Fails once what was offered may have changed or gone.
     fn check(self, pool: &Pool) -> Result<()> {
-        let has_ticket =
-            self.ticket.is_none() || pool.copy_record(self.id)?.is_some_and(|record| record.ticket() == self.ticket);
+        let has_ticket = self.ticket.is_none()
+            || pool.copy_record(self.id)?.is_some_and(|record| record.ticket() == self.ticket);
         let has_base = self.base.is_none() || stamp_of_base(pool, self.id)? == self.base;
         if has_ticket && has_base { Ok(()) } else { Err(Error::MoveCalledOff) }
     }
 
-    /// A move takes no lock, so that it never keeps a volume from being attached or deleted where it is.
+    /// A move takes no lock, so that it never keeps a volume from being attached or deleted where
+    /// it is.
     fn open(self, pool: &Pool, id: ImageId) -> Result<(Record, Image)> {
         if self.ticket.or(self.base).is_none() {
             return pool.open_to_read(id)?.ok_or(Error::NotFound(id));
@@ -105,8 +114,8 @@ impl Remote {
         Self { record: self.record, data: self.data, open: Box::new(open) }
     }
 
-    /// Writes the stream to `draft` from `start` on, tells `report` how much has come, and returns that.
-    /// If the stream breaks or the node stops, the draft has a checkpoint to go on from.
+    /// Writes the stream to `draft` from `start` on, tells `report` how much has come, and returns
+    /// that. If the stream breaks or the node stops, the draft has a checkpoint to go on from.
     pub(in crate::node) fn fill(
         self,
         draft: &Draft,
@@ -116,7 +125,10 @@ impl Remote {
         report: impl Fn(u64),
     ) -> Result<u64> {
         go_direct(&draft.image);
-        let (mut buffer, mut position, mut received, mut saved) = (Buffer::default(), start, 0, 0);
+        let mut buffer = Buffer::default();
+        let mut position = start;
+        let mut received = 0;
+        let mut saved = 0;
         let mut chunks = (self.open)(start);
         let runtime = Handle::current();
         let cause = loop {
@@ -131,7 +143,11 @@ impl Remote {
             };
             let length = (chunk.data.len() as u64).max(chunk.zeros);
             let end = chunk.offset.saturating_add(length);
-            if !chunk.is_intact() || chunk.offset < position || length > CHUNK || end > self.record.size {
+            if !chunk.is_intact()
+                || chunk.offset < position
+                || length > CHUNK
+                || end > self.record.size
+            {
                 break format!("the chunk at byte {} is damaged", chunk.offset);
             }
             if length == 0 && end == self.record.size {
@@ -145,7 +161,8 @@ impl Remote {
             }
             METRICS.received_bytes.inc_by(chunk.data.len() as u64);
             failpoint::reached("chunk.written");
-            (position, received) = (end, received + chunk.data.len() as u64);
+            position = end;
+            received += chunk.data.len() as u64;
             if received - saved >= CHECKPOINT_EVERY {
                 draft.checkpoint(position)?;
                 saved = received;
@@ -169,7 +186,8 @@ impl Throttle {
 
     fn wait_to_send(&self, bytes: usize) {
         let Some(rate) = self.bytes_per_second else { return };
-        let (mut free_at, now) = (self.free_at.lock(), Instant::now());
+        let mut free_at = self.free_at.lock();
+        let now = Instant::now();
         let start = now.max(*free_at);
         *free_at = start + Duration::from_secs_f64(bytes as f64 / rate as f64);
         drop(free_at);
@@ -177,7 +195,8 @@ impl Throttle {
     }
 }
 
-/// A buffer that goes back for reuse once the network is done with it. Fresh memory costs more than the read.
+/// A buffer that goes back for reuse once the network is done with it. Fresh memory costs more than
+/// the read.
 struct Lent(Option<Buffer>, std::sync::mpsc::Sender<Buffer>);
 
 impl AsRef<[u8]> for Lent {
@@ -196,9 +215,13 @@ impl Node {
     /// Offers an image that nothing can be writing.
     pub async fn offer(self: &Arc<Self>, id: ImageId) -> Result<Offer> {
         self.on_pool(Place::HomeOf(id), move |node, pool| {
-            let volume = Volume { node, pool, record: pool.record(id)?.ok_or(Error::NotFound(id))? };
-            let departed = volume.record.holders.iter().filter(|holder| holder.pending_detach.is_some());
-            if let Some(writer) = volume.live_holders().chain(departed).find(|holder| !holder.read_only) {
+            let volume =
+                Volume { node, pool, record: pool.record(id)?.ok_or(Error::NotFound(id))? };
+            let departed =
+                volume.record.holders.iter().filter(|holder| holder.pending_detach.is_some());
+            if let Some(writer) =
+                volume.live_holders().chain(departed).find(|holder| !holder.read_only)
+            {
                 return Err(Error::AttachedTo(writer.node.clone()));
             }
             let (record, image) = pool.open_to_read(id)?.ok_or(Error::NotFound(id))?;
@@ -209,7 +232,10 @@ impl Node {
     }
 
     /// For a stream that lasts as long as its reader likes.
-    pub(in crate::node) async fn long_read_permit(self: &Arc<Self>, id: ImageId) -> Result<RenewedPermit> {
+    pub(in crate::node) async fn long_read_permit(
+        self: &Arc<Self>,
+        id: ImageId,
+    ) -> Result<RenewedPermit> {
         let slot = self.slot_at(Place::HomeOf(id)).await?;
         Ok(RenewedPermit::new(permit_of(&slot.long_reads).await))
     }
@@ -223,22 +249,27 @@ impl Node {
     ) -> Result<()> {
         let permit = self.long_read_permit(reading.id).await?;
         self.on_pool(Place::HomeOf(reading.id), move |node, pool| {
-            let generation = || (reading.id.kind == Kind::Volume).then(|| pool.generation(reading.id)).transpose();
+            let generation = || {
+                (reading.id.kind == Kind::Volume).then(|| pool.generation(reading.id)).transpose()
+            };
             let at_first = generation()?;
-            let base = reading.base.map(|_| reading.open(pool, pool.base_of(reading.id))).transpose()?;
+            let base =
+                reading.base.map(|_| reading.open(pool, pool.base_of(reading.id))).transpose()?;
             let (base, source) = match (base, reading.ticket) {
                 (Some(base), None) => (None, base),
                 (base, _) => (base, reading.open(pool, reading.id)?),
             };
             reading.check(pool)?;
-            let ((record, image), within) = (&source, start..source.0.size);
+            let (record, image) = &source;
+            let within = start..source.0.size;
             go_direct(image);
             let ranges: Box<dyn Iterator<Item = std::io::Result<Range<u64>>>> = match &base {
                 Some(base) => differences(pool, base, &source, within),
                 None => Box::new(data_ranges(image, within)),
             };
 
-            let ((give_back, returned), mut checked) = (std::sync::mpsc::channel(), Instant::now());
+            let (give_back, returned) = std::sync::mpsc::channel();
+            let mut checked = Instant::now();
             for range in chunks(ranges, record.size) {
                 node.check_not_stopping()?;
                 permit.renew();
@@ -265,7 +296,11 @@ impl Node {
             if generation()? != at_first || record.has_joint_writers() {
                 return Err(pool::Error::Locked(reading.id).into());
             }
-            if emit(Chunk::new(record.size, Bytes::new(), 0)) { Ok(()) } else { node.check_not_stopping() }
+            if emit(Chunk::new(record.size, Bytes::new(), 0)) {
+                Ok(())
+            } else {
+                node.check_not_stopping()
+            }
         })
         .await
     }

@@ -26,7 +26,8 @@ impl Node {
     }
 
     fn count_attachment(&self, id: ImageId) -> Result<()> {
-        let (mut attached, limit) = (self.attached.lock(), self.settings.max_volumes);
+        let mut attached = self.attached.lock();
+        let limit = self.settings.max_volumes;
         if attached.len() >= limit && !attached.contains(&id) {
             return Err(Error::AttachLimit { node: self.id().into(), limit });
         }
@@ -47,16 +48,28 @@ impl Volume<'_> {
     ) -> Result<LoopDevice> {
         self.check_not_half_repaired()?;
         let filesystem = access.resolve(&self.record)?;
-        let (read_only, raw) = (read_only || self.record.read_only, filesystem.is_none());
+        let read_only = read_only || self.record.read_only;
+        let raw = filesystem.is_none();
         if multi_node && !read_only && !(raw && self.pool.is_shared()) {
             return Err(Error::NotShared);
         }
-        let (node, multi_node) = (self.node.id().into(), multi_node && self.pool.is_shared());
-        let wanted =
-            Holder { node, read_only, raw, multi_node, fenced_by_lock: self.pool.fences(), pending_detach: None };
+        let node = self.node.id().into();
+        let multi_node = multi_node && self.pool.is_shared();
+        let wanted = Holder {
+            node,
+            read_only,
+            raw,
+            multi_node,
+            fenced_by_lock: self.pool.fences(),
+            pending_detach: None,
+        };
         let is_new = match self.record.attachment_on(self.node.id()) {
             None => self.make_way_for(&wanted).map(|()| true)?,
-            Some(own) if (own.read_only, own.raw, own.multi_node) == (read_only, raw, multi_node) => false,
+            Some(own)
+                if (own.read_only, own.raw, own.multi_node) == (read_only, raw, multi_node) =>
+            {
+                false
+            }
             Some(own) => {
                 let mode = if own.read_only { "read-only" } else { "writable" };
                 let kind = if own.raw { "raw" } else { "to mount" };
@@ -80,28 +93,37 @@ impl Volume<'_> {
     }
 
     fn make_way_for(&mut self, wanted: &Holder) -> Result<()> {
-        // The first reader may have to write, and can do that only once it is staged and has the passphrase.
-        let is_unprepared = wanted.read_only && self.record.header.is_some() && !self.record.is_prepared;
-        if let Some(holder) =
-            self.live_holders().find(|holder| !go_together(holder, wanted) || is_unprepared && holder.read_only)
+        // The first reader may have to write, and can do that only once it is staged and has the
+        // passphrase.
+        let is_unprepared =
+            wanted.read_only && self.record.header.is_some() && !self.record.is_prepared;
+        if let Some(holder) = self
+            .live_holders()
+            .find(|holder| !go_together(holder, wanted) || is_unprepared && holder.read_only)
         {
             return Err(Error::AttachedTo(holder.node.clone()));
         }
         if self.pool.is_shared() {
-            // A device from before this node was detached has lost its lock, and would block a new one.
+            // A device from before this node was detached has lost its lock, and would block a new
+            // one.
             self.node.evict(self.pool, self.record.id)?;
             self.outlast_departed(|holder| holder.read_only && go_together(holder, wanted))?;
         }
         Ok(())
     }
 
-    /// Drops from the record the nodes that never confirmed their detach, once they can no longer write.
-    pub(in crate::node) fn outlast_departed(&mut self, may_stay: impl Fn(&Holder) -> bool) -> Result<()> {
-        let (this_node, has_device) = (self.node.id(), self.node.devices.is_mapped(self.record.id));
+    /// Drops from the record the nodes that never confirmed their detach, once they can no longer
+    /// write.
+    pub(in crate::node) fn outlast_departed(
+        &mut self,
+        may_stay: impl Fn(&Holder) -> bool,
+    ) -> Result<()> {
+        let this_node = self.node.id();
+        let has_device = self.node.devices.is_mapped(self.record.id);
         let has_to_go = |holder: &Holder| holder.pending_detach.is_some() && !may_stay(holder);
         for holder in self.record.holders.iter().filter(|holder| has_to_go(holder)) {
-            let is_vouched_for =
-                holder.pending_detach == Some(PendingDetach::Forced) || holder.node == this_node && !has_device;
+            let is_vouched_for = holder.pending_detach == Some(PendingDetach::Forced)
+                || holder.node == this_node && !has_device;
             if !self.pool.is_unlocked_by(&self.record, &holder.node)? {
                 return Err(Error::LockLives(holder.node.clone()));
             }
@@ -109,7 +131,11 @@ impl Volume<'_> {
                 return Err(Error::AwaitsWord { node: holder.node.clone(), id: self.record.id });
             }
         }
-        let fenced = self.record.holders.iter().filter(|holder| has_to_go(holder) && holder.node != this_node);
+        let fenced = self
+            .record
+            .holders
+            .iter()
+            .filter(|holder| has_to_go(holder) && holder.node != this_node);
         fenced.for_each(|_| METRICS.count_fence("took_over"));
         self.update(|record| {
             record.holders.retain(|holder| !has_to_go(holder));
@@ -118,7 +144,12 @@ impl Volume<'_> {
     }
 
     pub(in crate::node) fn undo_attach(&mut self) {
-        if let Err(error) = self.node.detach_in(self.pool, self.record.id, Some(self.node.id()), DetachMode::Orderly) {
+        if let Err(error) = self.node.detach_in(
+            self.pool,
+            self.record.id,
+            Some(self.node.id()),
+            DetachMode::Orderly,
+        ) {
             tracing::warn!(%error, "a failed attachment could not be undone");
         }
     }
@@ -136,17 +167,23 @@ impl Volume<'_> {
         })
     }
 
-    /// The holders that count. In a local pool, another node's is void once the lock is free: the disk has moved here.
+    /// The holders that count. In a local pool, another node's is void once the lock is free: the
+    /// disk has moved here.
     pub(in crate::node) fn live_holders(&self) -> impl Iterator<Item = &Holder> {
-        let is_locked = || matches!(self.pool.image(&self.record, Lock::Exclusive), Err(pool::Error::Locked(_)));
-        self.record
-            .attachments()
-            .filter(move |holder| self.pool.is_shared() || holder.node == self.node.id() || is_locked())
+        let is_locked = || {
+            matches!(self.pool.image(&self.record, Lock::Exclusive), Err(pool::Error::Locked(_)))
+        };
+        self.record.attachments().filter(move |holder| {
+            self.pool.is_shared() || holder.node == self.node.id() || is_locked()
+        })
     }
 
     /// This node's attachment, if it allows `access`.
     pub(in crate::node) fn attachment(&self, access: Access) -> Result<Holder> {
-        let own = self.record.attachment_on(self.node.id()).filter(|holder| holder.raw == (access == Access::Raw));
+        let own = self
+            .record
+            .attachment_on(self.node.id())
+            .filter(|holder| holder.raw == (access == Access::Raw));
         own.cloned().ok_or_else(|| Error::NotAttached(self.node.id().into()))
     }
 
@@ -169,14 +206,16 @@ impl Volume<'_> {
             sector_size: self.record.layout.sector_size,
             read_only,
             discard: self.record.layout.provisioning == Provisioning::Thin || read_only,
-            owner: (self.pool.is_shared() || self.record.follows).then_some(self.node.devices.owner),
+            owner: (self.pool.is_shared() || self.record.follows)
+                .then_some(self.node.devices.owner),
             is_handed_out: self.record.holders.iter().any(|holder| holder.raw),
         }
     }
 
     /// Whether a device that an earlier call mapped can go on serving the volume.
     fn is_usable(&self, device: &LoopDevice, read_only: bool) -> Result<bool> {
-        // A node that was cut off for longer than its lease is left with a device that never works again.
+        // A node that was cut off for longer than its lease is left with a device that never works
+        // again.
         let is_fenced = || self.pool.is_shared() && !device.is_severed() && !device.is_readable();
         if device.is_read_only() != read_only || is_fenced() {
             return Ok(false);
@@ -205,7 +244,8 @@ impl Volume<'_> {
 
         self.node.release(id, self.pool.image_metadata(id)?)?;
         // The node may have rebooted into other settings.
-        let (this_node, fences) = (self.node.id(), self.pool.fences());
+        let this_node = self.node.id();
+        let fences = self.pool.fences();
         self.update(|record| {
             record
                 .holders
@@ -213,7 +253,10 @@ impl Volume<'_> {
                 .filter(|holder| holder.node == this_node)
                 .for_each(|own| own.fenced_by_lock = fences);
         })?;
-        let is_joint = self.record.attachment_on(this_node).is_some_and(|own| own.multi_node && !own.read_only);
+        let is_joint = self
+            .record
+            .attachment_on(this_node)
+            .is_some_and(|own| own.multi_node && !own.read_only);
         let lock = match (read_only, is_joint) {
             (true, _) => Lock::Shared,
             (false, true) => Lock::Joint,
@@ -232,7 +275,10 @@ impl Volume<'_> {
                 drop(device);
                 return self.node.release(id, None).and(Err(Error::NoDirectIo(sector_size)));
             }
-            tracing::warn!(sector_size, "the pool cannot do direct I/O at this sector size, so pages are cached twice");
+            tracing::warn!(
+                sector_size,
+                "the pool cannot do direct I/O at this sector size, so pages are cached twice"
+            );
         }
         Ok(device)
     }

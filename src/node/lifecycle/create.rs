@@ -42,7 +42,8 @@ impl Node {
                 (None, Some(_)) => return Err(Error::Busy(id.to_string())),
                 (None, None) => {
                     let taken_at = is_self_test(&spec.name).then(std::time::SystemTime::now);
-                    let record = Record { transient: taken_at.is_some(), taken_at, ..spec.record(id)? };
+                    let record =
+                        Record { transient: taken_at.is_some(), taken_at, ..spec.record(id)? };
                     record.layout.filesystem.map_or(Ok(()), mkfs::check_installed)?;
                     pool.draft(record, 0)?
                 }
@@ -62,16 +63,21 @@ impl Node {
                 None => Ok(None),
             };
         };
-        spec.difference_from(&record).map_or_else(|| Ok(Some(record)), |difference| Err(taken(difference)))
+        spec.difference_from(&record)
+            .map_or_else(|| Ok(Some(record)), |difference| Err(taken(difference)))
     }
 
-    /// If an image of this name is here or is being made: the pool that its id names, and the name of the one
-    /// that has it. This does no I/O.
+    /// If an image of this name is here or is being made: the pool that its id names, and the name
+    /// of the one that has it. This does no I/O.
     pub fn pool_with(&self, kind: Kind, key: Key) -> Option<(PoolId, &str)> {
         self.slots.iter().find_map(|slot| {
             let pool = slot.last_seen()?;
-            let moved = || pool.moved_images().moved_in.into_iter().find(|id| (id.kind, id.key) == (kind, key));
-            let id = Some(ImageId { kind, pool: pool.id(), key }).filter(|id| pool.has(*id)).or_else(moved)?;
+            let moved = || {
+                pool.moved_images().moved_in.into_iter().find(|id| (id.kind, id.key) == (kind, key))
+            };
+            let id = Some(ImageId { kind, pool: pool.id(), key })
+                .filter(|id| pool.has(*id))
+                .or_else(moved)?;
             Some((id.pool, slot.settings.name.as_str()))
         })
     }

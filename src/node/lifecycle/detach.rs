@@ -1,4 +1,5 @@
-//! Detach. A node confirms its own only once the device is released. Another node's it can only record.
+//! Detach. A node confirms its own only once the device is released. Another node's it can only
+//! record.
 
 use std::sync::Arc;
 
@@ -8,7 +9,8 @@ use crate::node::image_locks::ImageLock;
 use crate::node::{Error, Node, Result, Volume};
 use crate::pool::{ImageId, PendingDetach, Pool};
 
-/// What a detach in a shared pool does about a node that has not let go. In a local pool it always refuses.
+/// What a detach in a shared pool does about a node that has not let go. In a local pool it always
+/// refuses.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum DetachMode {
     /// Refuses.
@@ -20,8 +22,14 @@ pub enum DetachMode {
 }
 
 impl Node {
-    /// Detaches the volume from the node named, or from any. What is not attached there is left alone.
-    pub async fn detach(self: &Arc<Self>, id: ImageId, from: Option<String>, mode: DetachMode) -> Result<()> {
+    /// Detaches the volume from the node named, or from any. What is not attached there is left
+    /// alone.
+    pub async fn detach(
+        self: &Arc<Self>,
+        id: ImageId,
+        from: Option<String>,
+        mode: DetachMode,
+    ) -> Result<()> {
         let lock = self.locks.take(id)?;
         self.detach_under_lock(lock, id, from, mode).await
     }
@@ -57,10 +65,13 @@ impl Node {
         from: Option<&str>,
         mode: DetachMode,
     ) -> Result<()> {
-        let mut volume = pool.record(id).map(|found| found.map(|record| Volume { node: self, pool, record }));
+        let mut volume =
+            pool.record(id).map(|found| found.map(|record| Volume { node: self, pool, record }));
         let is_meant = |node: &str| from.is_none_or(|from| from == node);
         let holds = match &mut volume {
-            Ok(Some(volume)) if pool.is_shared() => volume.dismiss(&is_meant, mode).map(|()| is_meant(self.id()))?,
+            Ok(Some(volume)) if pool.is_shared() => {
+                volume.dismiss(&is_meant, mode).map(|()| is_meant(self.id()))?
+            }
             Ok(Some(Volume { record, .. })) if !record.holders.is_empty() => {
                 record.holders.iter().any(|holder| is_meant(&holder.node))
             }
@@ -71,7 +82,9 @@ impl Node {
             self.release(id, pool.image_metadata(id)?)?;
         }
         if let Some(mut volume) = volume?.filter(|_| holds) {
-            volume.update(|record| record.holders.retain(|holder| pool.is_shared() && holder.node != self.id()))?;
+            volume.update(|record| {
+                record.holders.retain(|holder| pool.is_shared() && holder.node != self.id())
+            })?;
         }
         if holds {
             self.attached.lock().remove(&id);
@@ -79,7 +92,11 @@ impl Node {
         Ok(())
     }
 
-    pub(in crate::node) fn release(&self, id: ImageId, image: Option<std::fs::Metadata>) -> Result<()> {
+    pub(in crate::node) fn release(
+        &self,
+        id: ImageId,
+        image: Option<std::fs::Metadata>,
+    ) -> Result<()> {
         // A bound device node does not hold its device, and would come to mean the next volume's.
         if let Some(path) = self.devices.mount_besides(id, &[])? {
             return Err(Error::StillMounted(path));
@@ -91,16 +108,23 @@ impl Node {
 }
 
 impl Volume<'_> {
-    /// Records the departure of the holders that are meant and have not let go, and evicts this node if it is one.
+    /// Records the departure of the holders that are meant and have not let go, and evicts this
+    /// node if it is one.
     fn dismiss(&mut self, is_meant: &impl Fn(&str) -> bool, mode: DetachMode) -> Result<()> {
-        let (id, this_node) = (self.record.id, self.node.id());
+        let id = self.record.id;
+        let this_node = self.node.id();
         let is_mounted = !self.node.devices.mounts(id)?.is_empty();
-        let lingers = |node: &str| is_meant(node) && (node != this_node || is_mounted || mode == DetachMode::Forced);
+        let lingers = |node: &str| {
+            is_meant(node) && (node != this_node || is_mounted || mode == DetachMode::Forced)
+        };
         let departure = match mode {
             DetachMode::Insisting => PendingDetach::Unconfirmed,
             DetachMode::Forced => PendingDetach::Forced,
             DetachMode::Orderly => {
-                let other = self.record.attachments().find(|holder| holder.node != this_node && is_meant(&holder.node));
+                let other = self
+                    .record
+                    .attachments()
+                    .find(|holder| holder.node != this_node && is_meant(&holder.node));
                 return other.map_or(Ok(()), |holder| Err(Error::AttachedTo(holder.node.clone())));
             }
         };
@@ -109,8 +133,12 @@ impl Volume<'_> {
                 holder.pending_detach = holder.pending_detach.max(Some(departure));
             }
         })?;
-        let departed =
-            || self.record.holders.iter().filter(|holder| holder.pending_detach.is_some() && is_meant(&holder.node));
+        let departed = || {
+            self.record
+                .holders
+                .iter()
+                .filter(|holder| holder.pending_detach.is_some() && is_meant(&holder.node))
+        };
         if departed().next().is_some() {
             self.pool.announce()?;
         }

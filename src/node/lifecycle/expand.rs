@@ -15,7 +15,11 @@ impl Node {
     /// Grows the image, and its device if it has one. Returns the new size, which is never smaller.
     pub async fn expand(self: &Arc<Self>, id: ImageId, range: SizeRange) -> Result<u64> {
         self.with_locked_volume(id, move |volume| {
-            let size = range.fit(Unit::of(&volume.record.layout), volume.record.capacity(), "volumes do not shrink")?;
+            let size = range.fit(
+                Unit::of(&volume.record.layout),
+                volume.record.capacity(),
+                "volumes do not shrink",
+            )?;
             if size > volume.record.capacity() {
                 if volume.record.read_only {
                     return Err(Error::Sealed);
@@ -31,19 +35,27 @@ impl Node {
     }
 
     /// Grows what is mounted at `path` to fill the image, and gives the device's measured size.
-    pub async fn expand_mounted(self: &Arc<Self>, id: ImageId, path: PathBuf, range: SizeRange) -> Result<u64> {
+    pub async fn expand_mounted(
+        self: &Arc<Self>,
+        id: ImageId,
+        path: PathBuf,
+        range: SizeRange,
+    ) -> Result<u64> {
         self.with_locked_volume(id, move |volume| volume.expand_mounted(&path, range)).await
     }
 }
 
 impl Volume<'_> {
     fn expand_mounted(&self, path: &Path, range: SizeRange) -> Result<u64> {
-        let (id, size) = (self.record.id, self.record.capacity());
+        let id = self.record.id;
+        let size = self.record.capacity();
         let not_there = || Error::NotMountedAt(path.into());
         let mounted = Mount::at(path)?.filter(|(_, source)| shows(*source, id));
         // For a raw volume kubelet may name the path of a pod that has left.
         let is_raw = self.record.holders.iter().any(|holder| holder.raw);
-        if mounted.is_none() && !(is_raw && path.is_absolute() && !self.node.devices.mounts(id)?.is_empty()) {
+        if mounted.is_none()
+            && !(is_raw && path.is_absolute() && !self.node.devices.mounts(id)?.is_empty())
+        {
             return Err(not_there());
         }
         if range.fit(Unit::of(&self.record.layout), size, "volumes do not shrink")? > size {
@@ -54,7 +66,8 @@ impl Volume<'_> {
         self.check_not_stopped(&device)?;
         let disk = self.disk(&device)?;
         // What a raw volume holds is its user's business.
-        if let (Some((mount, source)), Content::Filesystem(filesystem)) = (mounted, self.record.content)
+        if let (Some((mount, source)), Content::Filesystem(filesystem)) =
+            (mounted, self.record.content)
             && source == Source::Filesystem(device.number())
         {
             block::grow_online(filesystem, &mount, &disk)?;

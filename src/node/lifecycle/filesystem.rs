@@ -2,7 +2,9 @@
 
 use crate::block::ext4::{self, Superblock};
 use crate::block::mkfs::Target;
-use crate::block::{self, Disk, Filesystem, LoopDevice, MkfsOptions, Mount, MountOptions, btrfs, mkfs};
+use crate::block::{
+    self, Disk, Filesystem, LoopDevice, MkfsOptions, Mount, MountOptions, btrfs, mkfs,
+};
 use crate::failpoint;
 use crate::node::{Error, Result, Secrets, Volume};
 use crate::os::together;
@@ -24,20 +26,24 @@ impl Volume<'_> {
             device.drop_cache()?;
             // Nobody can reach the mount before this returns, so it need not wait for the record.
             let record = || self.update(|record| record.content = Content::Filesystem(filesystem));
-            let (recorded, mount) = together(record, || mount_tidied(filesystem, device, options, true));
+            let (recorded, mount) =
+                together(record, || mount_tidied(filesystem, device, options, true));
             return recorded.and(mount);
         }
         if self.record.needs_new_id {
             btrfs::replay_and_renew_id(device)?;
             self.update(|record| record.needs_new_id = false)?;
         }
-        let was_checked = filesystem == Filesystem::Ext4 && self.mend_ext4(device, options.is_read_only())?;
+        let was_checked =
+            filesystem == Filesystem::Ext4 && self.mend_ext4(device, options.is_read_only())?;
         let mount = mount_tidied(filesystem, device, options, was_checked)?;
         if options.is_read_only() {
             return Ok(mount);
         }
         match block::grow_online(filesystem, &mount, device) {
-            Err(block::Error::OnlineGrowthRefused { .. }) if filesystem == Filesystem::Ext4 => drop(mount),
+            Err(block::Error::OnlineGrowthRefused { .. }) if filesystem == Filesystem::Ext4 => {
+                drop(mount)
+            }
             // Mounting resumes a balance, and the pod must not wait for that.
             Err(block::Error::OnlineGrowthRefused { .. }) => return Ok(mount),
             grown => return Ok(grown.map(|()| mount)?),
@@ -46,8 +52,8 @@ impl Volume<'_> {
         mount_tidied(filesystem, device, options, true)
     }
 
-    /// A read-only device can be neither formatted nor have its log replayed, so if the volume needs
-    /// either, that is done first through a writable one. The device is left unlocked.
+    /// A read-only device can be neither formatted nor have its log replayed, so if the volume
+    /// needs either, that is done first through a writable one. The device is left unlocked.
     pub(in crate::node) fn read_only_device(
         &mut self,
         filesystem: Option<Filesystem>,
@@ -62,11 +68,13 @@ impl Volume<'_> {
                 return Ok(device);
             }
             let disk = self.unlock(&device, secrets)?;
-            if filesystem.is_none_or(|filesystem| Mount::new(filesystem, &disk, &read_only).is_ok()) {
+            if filesystem.is_none_or(|filesystem| Mount::new(filesystem, &disk, &read_only).is_ok())
+            {
                 return Ok(device);
             }
         }
-        if let Some(other) = self.record.holders.iter().find(|holder| holder.node != self.node.id()) {
+        if let Some(other) = self.record.holders.iter().find(|holder| holder.node != self.node.id())
+        {
             return Err(Error::AttachedTo(other.node.clone()));
         }
         {
@@ -85,11 +93,13 @@ impl Volume<'_> {
 
     /// Leaves a durable filesystem, and a record that still says that mkfs may be repeated.
     fn format(&mut self, filesystem: Filesystem, device: &Disk) -> Result<()> {
-        let (data, layout) = (self.record.data_start()..self.record.size, self.record.layout.clone());
-        // On a shared image mkfs would go on writing after this node had been fenced, through its own descriptor.
-        // And on a file, mkfs.xfs refuses a sector that is smaller than the pool's.
+        let data = self.record.data_start()..self.record.size;
+        let layout = self.record.layout.clone();
+        // On a shared image mkfs would go on writing after this node had been fenced, through its
+        // own descriptor. And on a file, mkfs.xfs refuses a sector that is smaller than the pool's.
         let has_small_sectors = filesystem == Filesystem::Xfs && layout.sector_size < 4096;
-        let needs_device = self.pool.is_shared() || self.record.header.is_some() || has_small_sectors;
+        let needs_device =
+            self.pool.is_shared() || self.record.header.is_some() || has_small_sectors;
         let mkfs_options = MkfsOptions::parse(filesystem, &layout.mkfs_options)?;
         let image = self.pool.image(&self.record, Lock::LeaseOnly)?;
         let is_zeroed = self.record.content == Content::Blank && self.record.header.is_none();
@@ -104,7 +114,8 @@ impl Volume<'_> {
             }
             _ => return Err(Error::NotBlank(self.record.id)),
         }
-        let target = if needs_device { Target::Device { device, is_zeroed } } else { Target::Image(&image) };
+        let target =
+            if needs_device { Target::Device { device, is_zeroed } } else { Target::Image(&image) };
         mkfs::format(filesystem, target, layout.sector_size, &mkfs_options)?;
         failpoint::reached("mkfs.finished");
         Ok(image.flush()?)
@@ -117,7 +128,9 @@ impl Volume<'_> {
             self.check_disk()?;
             ext4::recover_from_growth(device)?;
             self.update(|record| record.resizing = false)?;
-        } else if !read_only && Superblock::read(device.file())?.is_some_and(|superblock| superblock.has_errors()) {
+        } else if !read_only
+            && Superblock::read(device.file())?.is_some_and(|superblock| superblock.has_errors())
+        {
             ext4::check(device)?;
         } else {
             return Ok(false);
@@ -126,9 +139,13 @@ impl Volume<'_> {
     }
 
     fn grow_ext4_offline(&mut self, device: &Disk) -> Result<()> {
-        if device.is_mounted()? || !Superblock::read(device.file())?.is_some_and(|ext4| ext4.is_safe_to_grow_offline())
+        if device.is_mounted()?
+            || !Superblock::read(device.file())?.is_some_and(|ext4| ext4.is_safe_to_grow_offline())
         {
-            tracing::warn!("the ext4 keeps its size: it is mounted elsewhere, or its layout is unsafe to grow offline");
+            tracing::warn!(
+                "the ext4 keeps its size: it is mounted elsewhere, or its layout is unsafe to grow \
+                 offline"
+            );
             return Ok(());
         }
         self.check_disk()?;
@@ -141,7 +158,12 @@ impl Volume<'_> {
 }
 
 /// `is_fresh` says that mkfs or e2fsck has just run, and so may have made a `lost+found`.
-fn mount_tidied(filesystem: Filesystem, device: &Disk, options: &MountOptions, is_fresh: bool) -> Result<Mount> {
+fn mount_tidied(
+    filesystem: Filesystem,
+    device: &Disk,
+    options: &MountOptions,
+    is_fresh: bool,
+) -> Result<Mount> {
     let is_ext4 = filesystem == Filesystem::Ext4;
     if is_ext4 && is_fresh && options.is_read_only() {
         mount_tidied(filesystem, device, &MountOptions::default(), true)?;

@@ -1,4 +1,5 @@
-//! A volume from its creation to its deletion: attach, stage, publish, grow, modify, and their reverses.
+//! A volume from its creation to its deletion: attach, stage, publish, grow, modify, and their
+//! reverses.
 
 pub(super) mod attach;
 pub(super) mod create;

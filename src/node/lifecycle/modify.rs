@@ -33,7 +33,9 @@ impl Modification {
     /// `parameters`, with these in the place of any that they have.
     pub fn merged_into(self, parameters: &HashMap<String, String>) -> HashMap<String, String> {
         let mut merged = parameters.clone();
-        for (key, value) in self.limits.given().chain(self.sector_size.map(|size| (SECTOR_SIZE, size.into()))) {
+        for (key, value) in
+            self.limits.given().chain(self.sector_size.map(|size| (SECTOR_SIZE, size.into())))
+        {
             merged.retain(|given, _| !given.trim().eq_ignore_ascii_case(key));
             merged.insert(key.into(), value.to_string());
         }
@@ -42,7 +44,8 @@ impl Modification {
 }
 
 impl Node {
-    /// Changes the record and, if the volume is staged here, its limits. The sector size changes at the next stage.
+    /// Changes the record and, if the volume is staged here, its limits. The sector size changes at
+    /// the next stage.
     pub async fn modify(self: &Arc<Self>, id: ImageId, changes: Modification) -> Result<()> {
         self.with_locked_volume(id, move |volume| {
             let limits = changes.limits.applied_to(volume.record.limits);

@@ -52,11 +52,20 @@ impl Node {
 }
 
 impl Volume<'_> {
-    /// Kubelet keeps a volume staged for a pod that replaces another, which would then get the dead filesystem.
-    fn stage_afresh_if_broken(&mut self, staging: &Path, target: &Path, capability: &Capability) -> Result<()> {
+    /// Kubelet keeps a volume staged for a pod that replaces another, which would then get the dead
+    /// filesystem.
+    fn stage_afresh_if_broken(
+        &mut self,
+        staging: &Path,
+        target: &Path,
+        capability: &Capability,
+    ) -> Result<()> {
         let id = self.record.id;
         let is_broken = match Mount::at(staging)?.filter(|(_, source)| shows(*source, id)) {
-            Some((staged, _)) => staged.has_shut_down() || self.node.devices.has_turned_read_only(id, staging, &staged),
+            Some((staged, _)) => {
+                staged.has_shut_down()
+                    || self.node.devices.has_turned_read_only(id, staging, &staged)
+            }
             // A kill may have come between the two steps below.
             None => self.record.restaging && capability.access != Access::Raw,
         };
@@ -80,7 +89,8 @@ impl Volume<'_> {
 
     fn publish(&self, staging: &Path, target: &Path, capability: Capability) -> Result<()> {
         let Capability { access, mode, mut options, .. } = capability;
-        let (id, devices) = (self.record.id, &self.node.devices);
+        let id = self.record.id;
+        let devices = &self.node.devices;
         let not_staged = || Error::NotStaged(staging.into());
         access.resolve(&self.record)?;
         if self.pool.is_shared() {
@@ -88,9 +98,12 @@ impl Volume<'_> {
         }
 
         let device = self.mapped_device()?.ok_or_else(not_staged)?;
-        let source = if access == Access::Raw { Source::Device } else { Source::Filesystem }(device.number());
+        let source = if access == Access::Raw { Source::Device } else { Source::Filesystem }(
+            device.number(),
+        );
         let point = staging_point(id, staging, access);
-        let (staged, _) = Mount::at(&point)?.filter(|(_, found)| *found == source).ok_or_else(not_staged)?;
+        let (staged, _) =
+            Mount::at(&point)?.filter(|(_, found)| *found == source).ok_or_else(not_staged)?;
         if mode == Mode::Readers || staged.is_read_only()? {
             options.force_read_only();
         }
@@ -109,7 +122,10 @@ impl Volume<'_> {
 
         // A device stays writable through a read-only mount, so it takes a read-only device.
         let mount = if access == Access::Raw && options.is_read_only() && !device.is_read_only() {
-            Mount::of_device(&view.map_or_else(|| self.stack_view(&device, &disk), Ok)?.plain()?, true)?
+            Mount::of_device(
+                &view.map_or_else(|| self.stack_view(&device, &disk), Ok)?.plain()?,
+                true,
+            )?
         } else {
             staged.bind(&options)?
         };

@@ -9,11 +9,14 @@ use crate::block::{self, Filesystem, Limits, Mount, ext4};
 use crate::failpoint;
 use crate::node::devices::shows;
 use crate::node::spec::limits::check_enforceable;
-use crate::node::{Access, Attachment, Capability, DetachMode, Error, Mode, Node, Result, Secrets, Volume};
+use crate::node::{
+    Access, Attachment, Capability, DetachMode, Error, Mode, Node, Result, Secrets, Volume,
+};
 use crate::os::{Context, if_exists};
 use crate::pool::ImageId;
 
-/// A raw volume is staged too, as a device node inside the staging folder. That lets publish verify it.
+/// A raw volume is staged too, as a device node inside the staging folder. That lets publish verify
+/// it.
 pub(in crate::node) fn staging_point(id: ImageId, staging: &Path, access: Access) -> PathBuf {
     if access == Access::Raw { staging.join(id.to_string()) } else { staging.into() }
 }
@@ -30,7 +33,11 @@ impl Node {
             let attaches = volume.node.settings.attach_on_stage;
             if attaches {
                 let Capability { access, multi_node, mode, .. } = capability;
-                volume.attach(Attachment { access, multi_node, read_only: multi_node && mode == Mode::Readers })?;
+                volume.attach(Attachment {
+                    access,
+                    multi_node,
+                    read_only: multi_node && mode == Mode::Readers,
+                })?;
             }
             let staged = volume.stage(&staging, capability, Some(&secrets));
             if staged.is_err() && volume.node.devices.mounts(id)?.is_empty() {
@@ -47,20 +54,28 @@ impl Node {
 
     /// Needs neither the record nor the pool, unless it also has to detach.
     pub async fn unstage(self: &Arc<Self>, id: ImageId, staging: PathBuf) -> Result<()> {
-        let (lock, path) = (self.locks.take(id)?, staging.clone());
+        let lock = self.locks.take(id)?;
+        let path = staging.clone();
         let unmount = move |node: &Self| {
             node.unmount_staged(id, &path)?;
             // It may be staged at another path.
-            node.devices.mounts(id)?.is_empty().then(|| node.devices.lock_and_unlimit(id)).transpose().map(|_| lock)
+            node.devices
+                .mounts(id)?
+                .is_empty()
+                .then(|| node.devices.lock_and_unlimit(id))
+                .transpose()
+                .map(|_| lock)
         };
         let lock = self.run(unmount).await?;
         if !self.settings.attach_on_stage {
             return Ok(());
         }
         match self.detach_under_lock(lock, id, Some(self.id().into()), DetachMode::Orderly).await {
-            // Removing a mount point frees the copies of its mount in other namespaces. Kubelet would
-            // do that, but only after this call has succeeded.
-            Err(Error::Block(block::Error::DeviceInUse { .. })) if fs::remove_dir(&staging).is_ok() => {
+            // Removing a mount point frees the copies of its mount in other namespaces. Kubelet
+            // would do that, but only after this call has succeeded.
+            Err(Error::Block(block::Error::DeviceInUse { .. }))
+                if fs::remove_dir(&staging).is_ok() =>
+            {
                 self.detach(id, Some(self.id().into()), DetachMode::Orderly).await
             }
             detached => detached,
@@ -69,7 +84,8 @@ impl Node {
 
     pub(in crate::node) fn unmount_staged(&self, id: ImageId, staging: &Path) -> Result<()> {
         let is_mounted = Mount::at(staging)?.is_some_and(|(_, source)| shows(source, id));
-        let point = staging_point(id, staging, if is_mounted { Access::Mount(None) } else { Access::Raw });
+        let point =
+            staging_point(id, staging, if is_mounted { Access::Mount(None) } else { Access::Raw });
         if Mount::at(&point)?.is_some()
             && let Some(target) = self.devices.mount_besides(id, &[&point])?
         {
@@ -89,7 +105,9 @@ impl Node {
 
     /// Unmounts the volume from `path`, however often it is stacked there. Other mounts stay.
     pub(in crate::node) fn unmount_own(&self, id: ImageId, path: &Path) -> Result<()> {
-        while Mount::at(path)?.is_some_and(|(_, source)| shows(source, id) || source == Source::DeadDevice) {
+        while Mount::at(path)?
+            .is_some_and(|(_, source)| shows(source, id) || source == Source::DeadDevice)
+        {
             unmount(path)?;
             failpoint::reached("unmounted");
         }
@@ -107,7 +125,8 @@ impl Volume<'_> {
     ) -> Result<()> {
         self.check_not_half_repaired()?;
         let Capability { access, mode, multi_node, mut options } = capability;
-        let (id, holder) = (self.record.id, self.attachment(access)?);
+        let id = self.record.id;
+        let holder = self.attachment(access)?;
         if multi_node && mode != Mode::Readers && !holder.multi_node {
             return Err(Error::NotAttached(holder.node));
         }
@@ -115,7 +134,8 @@ impl Volume<'_> {
         if holder.read_only || mode == Mode::Readers {
             options.force_read_only();
         }
-        let (pods, limits) = (&self.node.devices.pods, self.record.limits);
+        let pods = &self.node.devices.pods;
+        let limits = self.record.limits;
         pods.check(limits)?;
         let device = match secrets.filter(|_| holder.read_only) {
             Some(secrets) => self.read_only_device(filesystem, secrets)?,
@@ -124,10 +144,12 @@ impl Volume<'_> {
         self.check_not_stopped(&device)?;
 
         let point = staging_point(id, staging, access);
-        let source = if filesystem.is_some() { Source::Filesystem } else { Source::Device }(device.number());
+        let source =
+            if filesystem.is_some() { Source::Filesystem } else { Source::Device }(device.number());
         if let Some(mount) = self.already_at(&point, &[source], options.is_read_only())? {
             pods.set(device.number(), limits)?;
-            let (grows, disk) = (filesystem.filter(|_| !options.is_read_only()), self.disk(&device)?);
+            let grows = filesystem.filter(|_| !options.is_read_only());
+            let disk = self.disk(&device)?;
             return match grows.map(|filesystem| block::grow_online(filesystem, &mount, &disk)) {
                 None | Some(Err(block::Error::OnlineGrowthRefused { .. })) => Ok(()),
                 Some(grown) => Ok(grown?),
@@ -148,7 +170,8 @@ impl Volume<'_> {
             None => Mount::of_device(&disk, options.is_read_only())?,
         };
         let is_writable_ext4 = filesystem == Some(Filesystem::Ext4) && !options.is_read_only();
-        let journals_data = if is_writable_ext4 { ext4::journals_data(&disk)? } else { self.record.journals_data };
+        let journals_data =
+            if is_writable_ext4 { ext4::journals_data(&disk)? } else { self.record.journals_data };
         self.update(|record| {
             record.is_prepared |= record.header.is_some() && holder.read_only;
             record.journals_data = journals_data;
@@ -163,7 +186,12 @@ impl Volume<'_> {
     }
 
     /// The mount at `path`, if an earlier call made it. Fails if a different one is there.
-    pub(in crate::node) fn already_at(&self, path: &Path, own: &[Source], read_only: bool) -> Result<Option<Mount>> {
+    pub(in crate::node) fn already_at(
+        &self,
+        path: &Path,
+        own: &[Source],
+        read_only: bool,
+    ) -> Result<Option<Mount>> {
         match Mount::at(path)? {
             None => Ok(None),
             Some((mount, Source::DeadDevice)) => {
@@ -183,10 +211,14 @@ impl Volume<'_> {
 
     /// Attaches `mount` at `path`, which is made if need be.
     pub(in crate::node) fn place(&self, mount: Mount, path: &Path, access: Access) -> Result<()> {
-        let (existed, is_writable) = (path.exists(), !mount.is_read_only()?);
+        let existed = path.exists();
+        let is_writable = !mount.is_read_only()?;
         let made = match access {
             Access::Raw if existed && !path.is_dir() => Ok(()),
-            Access::Raw => path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| File::create(path).map(drop)),
+            Access::Raw => path
+                .parent()
+                .map_or(Ok(()), fs::create_dir_all)
+                .and_then(|()| File::create(path).map(drop)),
             // An eviction leaves an empty file.
             Access::Mount(_) if self.pool.is_shared() && path.is_file() => {
                 remove_mount_point(path)?;
@@ -217,7 +249,9 @@ pub(in crate::node) fn remove_mount_point(path: &Path) -> Result<()> {
         _ => Ok(()),
     });
     match if_exists(removed) {
-        Err(error) if matches!(error.kind(), DirectoryNotEmpty | NotADirectory | ResourceBusy) => Ok(()),
+        Err(error) if matches!(error.kind(), DirectoryNotEmpty | NotADirectory | ResourceBusy) => {
+            Ok(())
+        }
         removed => Ok(removed.map(drop).doing(format_args!("remove {path:?}"))?),
     }
 }

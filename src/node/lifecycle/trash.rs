@@ -1,5 +1,6 @@
-//! Deleted volumes that a pool keeps for a while. The image gets a second name, as a snapshot, before it loses
-//! its first, and the reverse on the way back. So nothing is copied, and a kill leaves one name too many.
+//! Deleted volumes that a pool keeps for a while. The image gets a second name, as a snapshot,
+//! before it loses its first, and the reverse on the way back. So nothing is copied, and a kill
+//! leaves one name too many.
 
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
@@ -21,7 +22,8 @@ impl Volume<'_> {
 
         // A repeated call finds the same place, and a later volume of the same name another.
         let key = Key::of(&format!("\u{1}deleted {} {}", record.id, image.ino()));
-        let (id, now) = (ImageId { kind: Kind::Snapshot, pool: pool.id(), key }, SystemTime::now());
+        let id = ImageId { kind: Kind::Snapshot, pool: pool.id(), key };
+        let now = SystemTime::now();
         let _locks = (node.locks.take(id)?, pool.lock_across_nodes(id)?);
         let kept = Record {
             id,
@@ -34,7 +36,8 @@ impl Volume<'_> {
         };
         match pool.draft_as_link(kept, record.id).and_then(pool::Draft::finish) {
             Err(pool::Error::Os(error)) if error.is_lack_of_space() => {
-                tracing::warn!(%error, "the disk has no room even for a record, so the volume is not kept");
+                tracing::warn!(%error, "the disk has no room even for a record, so the volume is \
+                    not kept");
                 Ok(())
             }
             kept => Ok(kept.map(drop)?),
@@ -56,11 +59,22 @@ impl Node {
                 None if node.pool_with(id.kind, id.key).is_none() => {
                     // A kept record of format 1 does not say whether its image shares blocks.
                     let has_shared_blocks = pool.abilities().reflinks;
-                    let back =
-                        Record { id, source: None, taken_at: None, kept_until: None, has_shared_blocks, ..record };
+                    let back = Record {
+                        id,
+                        source: None,
+                        taken_at: None,
+                        kept_until: None,
+                        has_shared_blocks,
+                        ..record
+                    };
                     pool.draft_as_link(back, kept)?.finish()?
                 }
-                _ => return Err(Error::NameTaken { name: record.name, difference: "other data".into() }),
+                _ => {
+                    return Err(Error::NameTaken {
+                        name: record.name,
+                        difference: "other data".into(),
+                    });
+                }
             };
             pool.delete(kept)?;
             pool.review_sharing();

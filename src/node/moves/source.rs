@@ -42,8 +42,13 @@ impl Record {
 }
 
 impl Node {
-    /// Offers an image that is attached nowhere. A repeated offer has the same ticket, unless the image may have changed.
-    pub async fn depart(self: &Arc<Self>, id: ImageId, precopy: Option<PrecopyBase>) -> Result<Offer> {
+    /// Offers an image that is attached nowhere. A repeated offer has the same ticket, unless the
+    /// image may have changed.
+    pub async fn depart(
+        self: &Arc<Self>,
+        id: ImageId,
+        precopy: Option<PrecopyBase>,
+    ) -> Result<Offer> {
         self.with_locked_volume(id, move |volume| {
             if let Some(holder) = volume.live_holders().next() {
                 return Err(Error::AttachedTo(holder.node.clone()));
@@ -55,22 +60,30 @@ impl Node {
             volume.update(|record| record.move_state = Some(MoveState::Leaving { ticket }))?;
 
             let stamp = stamp_of_base(volume.pool, id)?;
-            let holds =
-                |laid: &PrecopyBase| Some(laid.base) == stamp && laid.ticket.is_none_or(|earlier| earlier == ticket);
-            let reading = Reading { id, ticket: Some(ticket), base: precopy.filter(holds).map(|laid| laid.base) };
+            let holds = |laid: &PrecopyBase| {
+                Some(laid.base) == stamp && laid.ticket.is_none_or(|earlier| earlier == ticket)
+            };
+            let reading = Reading {
+                id,
+                ticket: Some(ticket),
+                base: precopy.filter(holds).map(|laid| laid.base),
+            };
             let data = data_size(&image, volume.record.size).doing("measure the image")?;
             Ok(Offer { record: volume.record.for_target(), data, reading })
         })
         .await
     }
 
-    /// Offers a copy of a volume that may be in use, or the copy with this stamp if that is still there.
-    /// Nothing is frozen: all that matters of the copy is that the volume can be compared with it later.
+    /// Offers a copy of a volume that may be in use, or the copy with this stamp if that is still
+    /// there. Nothing is frozen: all that matters of the copy is that the volume can be compared
+    /// with it later.
     pub async fn depart_ahead(self: &Arc<Self>, id: ImageId, stamp: Option<u64>) -> Result<Offer> {
         let lock = self.locks.take(id)?;
         self.on_pool(Place::HomeOf(id), move |node, pool| {
-            let (base, record) = (pool.base_of(id), pool.record(id)?.ok_or(Error::NotFound(id))?);
-            let (_base_lock, mut lock) = (node.locks.take(base)?, Some(lock));
+            let base = pool.base_of(id);
+            let record = pool.record(id)?.ok_or(Error::NotFound(id))?;
+            let _base_lock = node.locks.take(base)?;
+            let mut lock = Some(lock);
             let stamp = match stamp_of_base(pool, id)? {
                 Some(kept) if Some(kept) == stamp => kept,
                 _ => {
@@ -82,7 +95,8 @@ impl Node {
                         ..record.copy(base, record.name.clone())
                     };
                     // A copy that takes long must not keep the volume's pod from ending.
-                    let capture = Capture::prepare(Volume { node, pool, record: record.clone() }, copy)?;
+                    let capture =
+                        Capture::prepare(Volume { node, pool, record: record.clone() }, copy)?;
                     capture.take_as_it_comes(|| lock = None)?.finish()?;
                     stamp
                 }
@@ -98,7 +112,9 @@ impl Node {
     /// The step that decides a move. From here on this copy can never be attached.
     pub async fn hand_over(self: &Arc<Self>, id: ImageId, ticket: u64, to: PoolId) -> Result<()> {
         self.with_image_lock(Place::HomeOf(id), id, move |_, pool| match pool.copy_record(id)? {
-            Some(record) if record.move_state == Some(MoveState::HandedOver { ticket, to }) => Ok(()),
+            Some(record) if record.move_state == Some(MoveState::HandedOver { ticket, to }) => {
+                Ok(())
+            }
             Some(record) if record.move_state == Some(MoveState::Leaving { ticket }) => {
                 Ok(pool.hand_over(&record, ticket, to)?)
             }
@@ -107,7 +123,8 @@ impl Node {
         .await
     }
 
-    /// Makes sure that this ticket is not handed over from now on. Returns where it went, if it already was.
+    /// Makes sure that this ticket is not handed over from now on. Returns where it went, if it
+    /// already was.
     pub async fn call_off(
         self: &Arc<Self>,
         pool: PoolId,
@@ -116,8 +133,13 @@ impl Node {
         base: Option<u64>,
     ) -> Result<Option<PoolId>> {
         self.with_image_lock(Place::Pool(pool), id, move |node, pool| {
-            match pool.copy_record(id)?.filter(|record| ticket.is_some() && record.ticket() == ticket) {
-                Some(Record { move_state: Some(MoveState::HandedOver { to, .. }), .. }) => return Ok(Some(to)),
+            match pool
+                .copy_record(id)?
+                .filter(|record| ticket.is_some() && record.ticket() == ticket)
+            {
+                Some(Record { move_state: Some(MoveState::HandedOver { to, .. }), .. }) => {
+                    return Ok(Some(to));
+                }
                 Some(record) if record.is_present() => Volume { node, pool, record }.stay()?,
                 _ => {}
             }

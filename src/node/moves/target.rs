@@ -23,7 +23,8 @@ pub struct Copy {
     /// The space that its file takes.
     pub allocated: u64,
     pub idle: Duration,
-    /// While it is being received or waits to be: the bytes that it has, and those that it is to get.
+    /// While it is being received or waits to be: the bytes that it has, and those that it is to
+    /// get.
     pub progress: Option<[u64; 2]>,
 }
 
@@ -64,18 +65,33 @@ impl Node {
     pub async fn find_copy(self: &Arc<Self>, id: ImageId) -> Result<(Option<Copy>, Vec<PoolId>)> {
         let searched = self.slots.iter().filter_map(|slot| Some(slot.last_seen()?.id())).collect();
         let Some(slot) = self.slot_holding(id) else { return Ok((None, searched)) };
-        let progress =
-            self.incoming.lock().get(&id).map(|incoming| [incoming.received.load(Ordering::Relaxed), incoming.data]);
+        let progress = self
+            .incoming
+            .lock()
+            .get(&id)
+            .map(|incoming| [incoming.received.load(Ordering::Relaxed), incoming.data]);
         let look = move |_: &Self, pool: &Pool| {
             let Some(record) = pool.copy_record(id)? else { return Ok(None) };
             let allocated = pool.image_metadata(id)?.map_or(0, |image| image.blocks() * 512);
-            Ok(Some(Copy { pool: pool.id(), record, allocated, idle: pool.idle_time(id)?, progress }))
+            Ok(Some(Copy {
+                pool: pool.id(),
+                record,
+                allocated,
+                idle: pool.idle_time(id)?,
+                progress,
+            }))
         };
         Ok((self.read(Place::Slot(slot), look).await?, searched))
     }
 
     /// Keeps room for an image that is to come from the pool `from`.
-    pub async fn reserve(self: &Arc<Self>, pool: PoolId, record: Record, data: u64, from: PoolId) -> Result<()> {
+    pub async fn reserve(
+        self: &Arc<Self>,
+        pool: PoolId,
+        record: Record,
+        data: u64,
+        from: PoolId,
+    ) -> Result<()> {
         self.with_image_lock(Place::Pool(pool), record.id, move |_, pool| {
             let move_state = Some(MoveState::Arriving(Arrival { from, ticket: None, base: None }));
             match pool.copy_record(record.id)? {
@@ -87,9 +103,16 @@ impl Node {
         .await
     }
 
-    /// Fills a draft of the image, durably. It goes on from what an earlier call left, where it can.
-    pub async fn receive(self: &Arc<Self>, pool: PoolId, remote: Remote, arrival: Arrival) -> Result<()> {
-        let (id, incoming) = (remote.record.id, Arc::new(Incoming { data: remote.data, ..Incoming::default() }));
+    /// Fills a draft of the image, durably. It goes on from what an earlier call left, where it
+    /// can.
+    pub async fn receive(
+        self: &Arc<Self>,
+        pool: PoolId,
+        remote: Remote,
+        arrival: Arrival,
+    ) -> Result<()> {
+        let id = remote.record.id;
+        let incoming = Arc::new(Incoming { data: remote.data, ..Incoming::default() });
         let lock = self.locks.take(id)?;
         self.incoming.lock().insert(id, Arc::clone(&incoming));
         let held = (Listed(Arc::clone(self), id), lock);
@@ -101,17 +124,24 @@ impl Node {
         let remote = remote.holding(permit);
         self.on_pool(Place::Pool(pool), move |node, pool| {
             let _held = held;
-            let wanted = Record { move_state: Some(MoveState::Arriving(arrival)), ..remote.record.clone() };
+            let wanted =
+                Record { move_state: Some(MoveState::Arriving(arrival)), ..remote.record.clone() };
             let (draft, start) = take_up(pool, wanted, arrival, remote.data)?;
             let is_changes = arrival.ticket.and(arrival.base).is_some();
-            let before = data_size(&draft.image, if is_changes { draft.record.size } else { start })
-                .doing("measure the draft")?;
-            tracing::info!(from = start, data = remote.data, only_changes = is_changes, %id, "receiving");
-            let report =
-                |received: u64| incoming.received.store(incoming.data.min(before + received), Ordering::Relaxed);
+            let before =
+                data_size(&draft.image, if is_changes { draft.record.size } else { start })
+                    .doing("measure the draft")?;
+            let data = remote.data;
+            tracing::info!(from = start, data, only_changes = is_changes, %id, "receiving");
+            let report = |received: u64| {
+                incoming.received.store(incoming.data.min(before + received), Ordering::Relaxed)
+            };
             let is_left = start < draft.record.size;
-            let received =
-                if is_left { remote.fill(&draft, start, &node.stopping, &incoming.stop, report)? } else { 0 };
+            let received = if is_left {
+                remote.fill(&draft, start, &node.stopping, &incoming.stop, report)?
+            } else {
+                0
+            };
             tracing::info!(received, "received");
             Ok(draft.checkpoint(draft.record.size)?)
         })
@@ -119,7 +149,12 @@ impl Node {
     }
 
     /// Makes the draft the image, once its source has handed over.
-    pub async fn activate(self: &Arc<Self>, pool: PoolId, id: ImageId, ticket: u64) -> Result<Activation> {
+    pub async fn activate(
+        self: &Arc<Self>,
+        pool: PoolId,
+        id: ImageId,
+        ticket: u64,
+    ) -> Result<Activation> {
         self.with_image_lock(Place::Pool(pool), id, move |_, pool| {
             // Reading the record finishes an activation that failed half-way, or fails as that did.
             let record = match pool.copy_record(id)? {
@@ -127,7 +162,9 @@ impl Node {
                     pool.whole_image(&record)?;
                     return Ok(pool.forget_departure(id).map(|()| Activation::DoneEarlier)?);
                 }
-                Some(record) if record.arrival().is_some() && record.ticket() == Some(ticket) => record,
+                Some(record) if record.arrival().is_some() && record.ticket() == Some(ticket) => {
+                    record
+                }
                 _ => return Ok(Activation::DoneEarlier),
             };
             if !record.is_filled() {
@@ -141,7 +178,8 @@ impl Node {
         .await
     }
 
-    /// Makes the copy that a move left here the volume, on an operator's word that the other end is lost.
+    /// Makes the copy that a move left here the volume, on an operator's word that the other end is
+    /// lost.
     pub async fn adopt_stranded(self: &Arc<Self>, pool: PoolId, id: ImageId) -> Result<()> {
         let keep_source = move |_: &Self, pool: &Pool| {
             let record = pool.copy_record(id)?.ok_or(Error::NotFound(id))?;
@@ -162,8 +200,8 @@ impl Node {
         self.incoming.lock().get(&id).inspect(|incoming| incoming.stop.cancel());
     }
 
-    /// Removes the copy in transit that has this ticket, or none. `is_settled` says that the other end has been
-    /// heard, which it takes to remove a copy that may be the only one.
+    /// Removes the copy in transit that has this ticket, or none. `is_settled` says that the other
+    /// end has been heard, which it takes to remove a copy that may be the only one.
     pub async fn discard(
         self: &Arc<Self>,
         pool: PoolId,
@@ -173,7 +211,9 @@ impl Node {
     ) -> Result<Discarding> {
         self.with_image_lock(Place::Pool(pool), id, move |node, pool| {
             let found = pool.copy_record(id)?;
-            let Some(record) = found.filter(|record| record.is_in_transit() && record.ticket() == ticket) else {
+            let Some(record) =
+                found.filter(|record| record.is_in_transit() && record.ticket() == ticket)
+            else {
                 return Ok(Discarding::Gone);
             };
             if !is_settled && (record.may_be_handed_to() || record.arrival().is_none()) {
@@ -185,7 +225,8 @@ impl Node {
         .await
     }
 
-    /// Lets the pool that made an image say that it does not exist, once that is known of all others.
+    /// Lets the pool that made an image say that it does not exist, once that is known of all
+    /// others.
     pub async fn forget(self: &Arc<Self>, id: ImageId) -> Result<()> {
         self.with_image_lock(Place::HomeOf(id), id, move |_, pool| {
             Ok(if pool.copy_record(id)?.is_none() { pool.forget_departure(id) } else { Ok(()) }?)
@@ -205,20 +246,27 @@ fn start(pool: &Pool, record: Record, data: u64) -> Result<Draft<'_>> {
 
 /// The draft for `wanted`, and the offset from which it has to be filled.
 fn take_up(pool: &Pool, wanted: Record, arrival: Arrival, data: u64) -> Result<(Draft<'_>, u64)> {
-    let (id, is_changes) = (wanted.id, arrival.ticket.and(arrival.base).is_some());
+    let id = wanted.id;
+    let is_changes = arrival.ticket.and(arrival.base).is_some();
     let found = pool.copy_record(id)?;
     let resumes_at = match found.as_ref().map(|found| (found, found.arrival())) {
-        Some((found, Some(earlier))) if earlier == arrival && found.size == wanted.size => found.progress,
+        Some((found, Some(earlier))) if earlier == arrival && found.size == wanted.size => {
+            found.progress
+        }
         Some((found, earlier)) if earlier.is_none() || found.may_be_handed_to() => {
             return Err(Error::Busy(id.to_string()));
         }
         Some((found, Some(Arrival { ticket: None, base, .. }))) if found.size <= wanted.size => {
-            let is_usable = if is_changes { base == arrival.base && found.is_filled() } else { base.is_none() };
+            let is_usable =
+                if is_changes { base == arrival.base && found.is_filled() } else { base.is_none() };
             is_usable.then_some(0)
         }
         _ => None,
     };
-    match resumes_at.map(|at| pool.reopen(wanted.clone(), data).map(|draft| draft.zip(Some(at)))).transpose()?.flatten()
+    match resumes_at
+        .map(|at| pool.reopen(wanted.clone(), data).map(|draft| draft.zip(Some(at))))
+        .transpose()?
+        .flatten()
     {
         Some((draft, at)) => {
             draft.extend()?;

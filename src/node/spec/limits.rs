@@ -1,4 +1,5 @@
-//! A volume's I/O limits. They are in force exactly while it is staged, so mkfs and repair run free.
+//! A volume's I/O limits. They are in force exactly while it is staged, so mkfs and repair run
+//! free.
 
 use std::collections::BTreeMap;
 
@@ -7,21 +8,25 @@ use crate::node::{Error, Result, Volume};
 use crate::pool::Record;
 use crate::quantity::Bytes;
 
-pub(in crate::node) const KEYS: [&str; 4] = ["readIops", "writeIops", "readBytesPerSecond", "writeBytesPerSecond"];
+pub(in crate::node) const KEYS: [&str; 4] =
+    ["readIops", "writeIops", "readBytesPerSecond", "writeBytesPerSecond"];
 
 /// One for each of [`KEYS`]. What is not given stays as it is.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(in crate::node) struct LimitChanges([Option<u64>; 4]);
 
 impl From<Limits> for LimitChanges {
-    fn from(Limits { read_iops, write_iops, read_bytes_per_second, write_bytes_per_second }: Limits) -> Self {
+    fn from(
+        Limits { read_iops, write_iops, read_bytes_per_second, write_bytes_per_second }: Limits,
+    ) -> Self {
         Self([read_iops, write_iops, read_bytes_per_second, write_bytes_per_second].map(Some))
     }
 }
 
 impl LimitChanges {
     pub fn among(values: &BTreeMap<&str, &str>) -> Result<Self> {
-        let [one, two, three, four] = KEYS.map(|key| values.get(key).map(|text| limit(key, text)).transpose());
+        let [one, two, three, four] =
+            KEYS.map(|key| values.get(key).map(|text| limit(key, text)).transpose());
         Ok(Self([one?, two?, three?, four?]))
     }
 
@@ -43,7 +48,11 @@ impl LimitChanges {
 
 /// Fails if the volume's writes would get past these limits.
 pub(in crate::node) fn check_enforceable(record: &Record, limits: Limits) -> Result<()> {
-    if record.journals_data && limits.restrict_writes() { Err(Error::JournalEscapesLimits) } else { Ok(()) }
+    if record.journals_data && limits.restrict_writes() {
+        Err(Error::JournalEscapesLimits)
+    } else {
+        Ok(())
+    }
 }
 
 fn limit(key: &'static str, text: &str) -> Result<u64> {
@@ -51,10 +60,13 @@ fn limit(key: &'static str, text: &str) -> Result<u64> {
         return Ok(0);
     }
     // Below these a volume would seem to hang, and a number of MiB was probably meant.
-    let allowed = if key.ends_with("Iops") { 10..=i32::MAX as u64 } else { 64 * 1024..=i64::MAX as u64 };
+    let allowed =
+        if key.ends_with("Iops") { 10..=i32::MAX as u64 } else { 64 * 1024..=i64::MAX as u64 };
     let problem = match text.parse() {
         Ok(Bytes(limit)) if limit == 0 || allowed.contains(&limit) => return Ok(limit),
-        Ok(_) => format!("{text:?} is not from {} to {}; 0 is no limit", allowed.start(), allowed.end()),
+        Ok(_) => {
+            format!("{text:?} is not from {} to {}; 0 is no limit", allowed.start(), allowed.end())
+        }
         Err(error) => error.to_string(),
     };
     Err(Error::BadParameter { key, problem })
@@ -76,7 +88,8 @@ impl Volume<'_> {
     /// Puts the record's limits in force, if the volume is staged.
     pub(in crate::node) fn restore_limits(&self) -> Result<()> {
         let devices = &self.node.devices;
-        let device = if devices.mounts(self.record.id)?.is_empty() { None } else { self.mapped_device()? };
+        let device =
+            if devices.mounts(self.record.id)?.is_empty() { None } else { self.mapped_device()? };
         Ok(device.map_or(Ok(()), |device| devices.pods.set(device.number(), self.record.limits))?)
     }
 }

@@ -1,5 +1,5 @@
-//! Tries a class's options on a volume while it is still a draft. Only mkfs and the kernel can judge them, and a
-//! claim that bound with bad ones could never be used.
+//! Tries a class's options on a volume while it is still a draft. Only mkfs and the kernel can
+//! judge them, and a claim that bound with bad ones could never be used.
 
 use super::limits::check_enforceable;
 use crate::block::mkfs::{self, Target};
@@ -17,12 +17,19 @@ impl Node {
     ) -> Result<T> {
         draft.image.flush()?;
         let sector_size = draft.record.layout.sector_size;
-        let outcome = self.devices.supply.map_briefly(&draft.image, sector_size, |device| work(&device.plain()?))?;
+        let outcome = self
+            .devices
+            .supply
+            .map_briefly(&draft.image, sector_size, |device| work(&device.plain()?))?;
         draft.check_no_write_was_lost()?;
         Ok(outcome)
     }
 
-    pub(in crate::node) fn try_options(&self, draft: &mut Draft, mut options: MountOptions) -> Result<()> {
+    pub(in crate::node) fn try_options(
+        &self,
+        draft: &mut Draft,
+        mut options: MountOptions,
+    ) -> Result<()> {
         let record = &mut draft.record;
         let Some(filesystem) = record.filesystem() else { return Ok(()) };
         record.journals_data = filesystem == Filesystem::Ext4 && options.ask_to_journal_data();
@@ -31,7 +38,8 @@ impl Node {
         let is_unformatted = matches!(record.content, Content::Blank | Content::Formatting);
         let has_mkfs_options = is_unformatted && !record.layout.mkfs_options.is_empty();
         // An imported ext4 may journal its data by default, which only a mount shows.
-        let may_escape_limits = filesystem == Filesystem::Ext4 && !is_unformatted && record.limits.restrict_writes();
+        let may_escape_limits =
+            filesystem == Filesystem::Ext4 && !is_unformatted && record.limits.restrict_writes();
         if !has_mkfs_options && !options.has_filesystem_options() && !may_escape_limits {
             return Ok(());
         }
@@ -45,7 +53,8 @@ impl Node {
         draft.forget_progress()?;
         draft.extend()?;
         if is_unformatted {
-            // A source may hold data that its record does not know of. Staging refuses such a copy, as it does the source.
+            // A source may hold data that its record does not know of. Staging refuses such a copy,
+            // as it does the source.
             let is_unaccounted = draft.record.content == Content::Blank
                 && draft.record.source.is_some()
                 && !draft.image.looks_blank(0..draft.record.size)?;
@@ -66,20 +75,34 @@ impl Node {
         check_enforceable(&draft.record, draft.record.limits)
     }
 
-    fn format_draft(&self, draft: &mut Draft, filesystem: Filesystem, options: &MountOptions) -> Result<()> {
+    fn format_draft(
+        &self,
+        draft: &mut Draft,
+        filesystem: Filesystem,
+        options: &MountOptions,
+    ) -> Result<()> {
         let layout = &draft.record.layout;
         let mkfs_options = MkfsOptions::parse(filesystem, &layout.mkfs_options)?;
         let is_zeroed = draft.record.source.is_none();
         let tried = self.with_draft_device(draft, |device| {
-            mkfs::format(filesystem, Target::Device { device, is_zeroed }, layout.sector_size, &mkfs_options)?;
+            mkfs::format(
+                filesystem,
+                Target::Device { device, is_zeroed },
+                layout.sector_size,
+                &mkfs_options,
+            )?;
             if filesystem == Filesystem::Ext4 {
-                ext4::remove_lost_and_found(&Mount::new(filesystem, device, &MountOptions::default())?, true)?;
+                ext4::remove_lost_and_found(
+                    &Mount::new(filesystem, device, &MountOptions::default())?,
+                    true,
+                )?;
             }
             Ok(Mount::new(filesystem, device, options).map(drop)?)
         });
         tried.map_err(|error| blame_mkfs_options(error, filesystem, &layout.mkfs_options))?;
         if draft.record.header.is_some() {
-            // The real one is made behind the header, once the first stage has brought the passphrase.
+            // The real one is made behind the header, once the first stage has brought the
+            // passphrase.
             return Ok(draft.image.set_len(0).doing("drop the trial filesystem")?);
         }
         draft.record.content = Content::Filesystem(filesystem);
@@ -88,7 +111,11 @@ impl Node {
 }
 
 /// If mkfs or the first mount failed and the user gave mkfs options, they are the cause.
-pub(in crate::node) fn blame_mkfs_options(error: Error, filesystem: Filesystem, options: &str) -> Error {
+pub(in crate::node) fn blame_mkfs_options(
+    error: Error,
+    filesystem: Filesystem,
+    options: &str,
+) -> Error {
     let problem = match &error {
         _ if options.is_empty() => return error,
         Error::Block(block::Error::ToolFailed { program, output, status })

@@ -23,13 +23,15 @@ pub struct Parameters {
 }
 
 pub(in crate::node) const SECTOR_SIZE: &str = "sectorSize";
-const KEYS: [&str; 6] = ["pool", "provisioning", "mobility", SECTOR_SIZE, "mkfsOptions", "encrypted"];
+const KEYS: [&str; 6] =
+    ["pool", "provisioning", "mobility", SECTOR_SIZE, "mkfsOptions", "encrypted"];
 
 pub(in crate::node) fn sector_size(text: &str) -> Result<u32> {
     Ok(choose(SECTOR_SIZE, text, &[("512", 512), ("4096", 4096)])?)
 }
 
-/// Sorts `given` under the spellings in `known`, trimmed. Keys that Kubernetes injects are passed over.
+/// Sorts `given` under the spellings in `known`, trimmed. Keys that Kubernetes injects are passed
+/// over.
 pub(in crate::node) fn by_known_key<'a>(
     given: impl IntoIterator<Item = (&'a String, &'a String)>,
     known: &[&'static str],
@@ -42,11 +44,20 @@ pub(in crate::node) fn by_known_key<'a>(
             continue;
         }
         if lower == "fstype" {
-            return Err(Error::BadParameter { key: "fsType", problem: "write csi.storage.k8s.io/fstype".into() });
+            return Err(Error::BadParameter {
+                key: "fsType",
+                problem: "write csi.storage.k8s.io/fstype".into(),
+            });
         }
         let key = choose("parameter", key, &choices)?;
-        if values.insert(key, value.trim()).is_some_and(|other| !other.eq_ignore_ascii_case(value.trim())) {
-            return Err(Error::BadParameter { key, problem: "it is given twice, with different values".into() });
+        if values
+            .insert(key, value.trim())
+            .is_some_and(|other| !other.eq_ignore_ascii_case(value.trim()))
+        {
+            return Err(Error::BadParameter {
+                key,
+                problem: "it is given twice, with different values".into(),
+            });
         }
     }
     Ok(values)
@@ -70,7 +81,9 @@ impl Parameters {
             is_encrypted: false,
             limits: LimitChanges::among(&values)?.applied_to(Limits::default()),
             given: given.clone(),
-            claim: injected("namespace").zip(injected("name")).map(|(namespace, name)| Claim { namespace, name }),
+            claim: injected("namespace")
+                .zip(injected("name"))
+                .map(|(namespace, name)| Claim { namespace, name }),
         };
         for (key, value) in values {
             match key {
@@ -81,8 +94,13 @@ impl Parameters {
                 }
                 SECTOR_SIZE => parameters.sector_size = Some(sector_size(value)?),
                 "mkfsOptions" => parameters.mkfs_options = value.into(),
-                "mobility" => parameters.follows = choose(key, value, &[("pinned", false), ("follow", true)])?,
-                "encrypted" => parameters.is_encrypted = choose(key, value, &[("false", false), ("true", true)])?,
+                "mobility" => {
+                    parameters.follows = choose(key, value, &[("pinned", false), ("follow", true)])?
+                }
+                "encrypted" => {
+                    parameters.is_encrypted =
+                        choose(key, value, &[("false", false), ("true", true)])?
+                }
                 _limit => {}
             }
         }

@@ -8,7 +8,8 @@ use crate::quantity::{GIB, MIB};
 const DEFAULT_SIZE: u64 = GIB;
 /// Images are sized in these where a whole number of MiB would be over the limit.
 const BLOCK: u64 = 4096;
-/// With its large log, an xfs needs this size to hold as much as the largest ext4 that is made by default.
+/// With its large log, an xfs needs this size to hold as much as the largest ext4 that is made by
+/// default.
 const SMALLEST_DEFAULT_XFS: u64 = 352 * MIB;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -32,12 +33,15 @@ impl Access {
             Err(Error::WrongContent { holds: holds.into(), wanted })
         };
         match record.content {
-            Content::Filesystem(found) if named.is_none_or(|named| named == found) => Ok(Some(found)),
+            Content::Filesystem(found) if named.is_none_or(|named| named == found) => {
+                Ok(Some(found))
+            }
             Content::Filesystem(found) => wrong(found.name()),
             Content::Raw => wrong("raw block data"),
             Content::Blank | Content::Formatting => {
-                let filesystem =
-                    named.or(record.layout.filesystem).unwrap_or(Filesystem::default_for(record.capacity()));
+                let filesystem = named
+                    .or(record.layout.filesystem)
+                    .unwrap_or(Filesystem::default_for(record.capacity()));
                 if record.capacity() < filesystem.minimum_size() {
                     return Err(Error::TooSmall { size: record.capacity(), filesystem });
                 }
@@ -73,7 +77,8 @@ pub struct SizeRange {
 impl SizeRange {
     /// A limit that leaves no room to round up to a whole block gives way by that much.
     pub fn contains(self, size: u64) -> bool {
-        size >= self.required && (self.limit == 0 || size <= self.limit.max(self.required.next_multiple_of(BLOCK)))
+        size >= self.required
+            && (self.limit == 0 || size <= self.limit.max(self.required.next_multiple_of(BLOCK)))
     }
 
     /// A volume's size as its caller is told it, which is never over the limit.
@@ -81,7 +86,8 @@ impl SizeRange {
         if self.limit == 0 { size } else { size.min(self.limit) }
     }
 
-    /// Fails unless a claim of this range can be a copy of a source of `size`, whose own claim asked for `requested`.
+    /// Fails unless a claim of this range can be a copy of a source of `size`, whose own claim
+    /// asked for `requested`.
     pub fn check_for_copy(self, size: u64, requested: u64, minimum: u64) -> Result<()> {
         let rounds_up_to_it = self.required.next_multiple_of(MIB).max(minimum) >= size;
         if self.required > 0 && self.required < requested && !rounds_up_to_it {
@@ -94,7 +100,9 @@ impl SizeRange {
     pub(in crate::node) fn fit(self, unit: Unit, floor: u64, why: &str) -> Result<u64> {
         let rounded = match unit {
             Unit::Sector(size) => self.required.next_multiple_of(size.into()),
-            Unit::Mebibyte if self.contains(self.required.next_multiple_of(MIB)) => self.required.next_multiple_of(MIB),
+            Unit::Mebibyte if self.contains(self.required.next_multiple_of(MIB)) => {
+                self.required.next_multiple_of(MIB)
+            }
             Unit::Mebibyte => self.required.next_multiple_of(BLOCK),
         };
         // A volume that was rounded less than this request would be is large enough all the same.
@@ -154,11 +162,17 @@ impl VolumeSpec {
 
     /// The record that a new, empty volume gets.
     pub(in crate::node) fn record(&self, id: ImageId) -> Result<Record> {
-        let ((size, layout), Parameters { claim, follows, limits, is_encrypted, .. }) =
-            (self.plan()?, self.parameters.clone());
-        let (header, size) = (is_encrypted.then_some(Header::Blank), size + self.parameters.header_size());
-        let mut record =
-            Record { claim, follows, limits, header, ..Record::blank(id, self.name.clone(), size, layout) };
+        let (size, layout) = self.plan()?;
+        let Parameters { claim, follows, limits, is_encrypted, .. } = self.parameters.clone();
+        let header = is_encrypted.then_some(Header::Blank);
+        let size = size + self.parameters.header_size();
+        let mut record = Record {
+            claim,
+            follows,
+            limits,
+            header,
+            ..Record::blank(id, self.name.clone(), size, layout)
+        };
         record.set_requested(self.size.required);
         Ok(record)
     }
@@ -171,22 +185,35 @@ impl VolumeSpec {
     pub fn plan(&self) -> Result<(u64, Layout)> {
         let mut range = self.size;
         if range.required == 0 {
-            range.required = if range.limit == 0 { DEFAULT_SIZE } else { DEFAULT_SIZE.min(range.limit / MIB * MIB) };
+            range.required = if range.limit == 0 {
+                DEFAULT_SIZE
+            } else {
+                DEFAULT_SIZE.min(range.limit / MIB * MIB)
+            };
         }
         let Parameters { provisioning, sector_size, mkfs_options, .. } = self.parameters.clone();
         let Access::Mount(named) = self.access else {
-            let layout =
-                Layout { provisioning, sector_size: sector_size.unwrap_or(512), filesystem: None, mkfs_options };
+            let layout = Layout {
+                provisioning,
+                sector_size: sector_size.unwrap_or(512),
+                filesystem: None,
+                mkfs_options,
+            };
             return Ok((range.fit(Unit::of(&layout), 0, "")?, layout));
         };
-        // Options are written for one filesystem, so with any the choice must not depend on the size.
+        // Options are written for one filesystem, so with any the choice must not depend on the
+        // size.
         let has_options = !mkfs_options.is_empty() || !self.mount_options()?.suit_any_filesystem();
         let has_room_for_log = range.limit == 0 || range.limit >= SMALLEST_DEFAULT_XFS;
         let by_size = Filesystem::default_for(range.fit(Unit::Mebibyte, 0, "")?);
         let by_size = if has_room_for_log { by_size } else { Filesystem::Ext4 };
         let filesystem = named.unwrap_or(if has_options { Filesystem::Xfs } else { by_size });
         let is_default_xfs = named.is_none() && filesystem == Filesystem::Xfs;
-        let minimum = if is_default_xfs && has_room_for_log { SMALLEST_DEFAULT_XFS } else { filesystem.minimum_size() };
+        let minimum = if is_default_xfs && has_room_for_log {
+            SMALLEST_DEFAULT_XFS
+        } else {
+            filesystem.minimum_size()
+        };
         let size = range.fit(Unit::Mebibyte, minimum, &format!("the minimum for {filesystem}"))?;
         MkfsOptions::parse(filesystem, &mkfs_options)?;
         let sector_size = sector_size.unwrap_or(4096);
@@ -198,7 +225,9 @@ impl VolumeSpec {
         let layout = &record.layout;
         let serves_access = match self.access {
             Access::Raw => layout.filesystem.is_none(),
-            Access::Mount(named) => layout.filesystem.is_some() && named.is_none_or(|_| named == layout.filesystem),
+            Access::Mount(named) => {
+                layout.filesystem.is_some() && named.is_none_or(|_| named == layout.filesystem)
+            }
         };
         if !self.size.contains(record.capacity()) {
             Some(format!("a size of {} bytes", record.capacity()))
@@ -207,7 +236,11 @@ impl VolumeSpec {
         } else if record.read_only && !self.is_read_only {
             Some("read-only access".into())
         } else if !serves_access {
-            Some(layout.filesystem.map_or("raw block access".into(), |found| format!("the filesystem {found}")))
+            Some(
+                layout
+                    .filesystem
+                    .map_or("raw block access".into(), |found| format!("the filesystem {found}")),
+            )
         } else {
             self.parameters.difference_from(record, false)
         }
@@ -234,7 +267,11 @@ pub(in crate::node) fn check_sector_size(record: &Record, wanted: u32) -> Result
 }
 
 impl Parameters {
-    pub(in crate::node) fn difference_from(&self, record: &Record, is_shared: bool) -> Option<String> {
+    pub(in crate::node) fn difference_from(
+        &self,
+        record: &Record,
+        is_shared: bool,
+    ) -> Option<String> {
         let layout = &record.layout;
         if self.follows != record.follows && !is_shared {
             Some(format!("mobility {}", if record.follows { "follow" } else { "pinned" }))

@@ -86,7 +86,9 @@ impl Hub {
                 "--kubelet-preferred-address-types=InternalIP",
             ],
         );
-        let is_ready = || self.tool("kubectl").args(["get", "--raw=/readyz"]).output().unwrap().status.success();
+        let is_ready = || {
+            self.tool("kubectl").args(["get", "--raw=/readyz"]).output().unwrap().status.success()
+        };
         eventually("the API server", || is_ready().then_some(()));
     }
 
@@ -100,8 +102,11 @@ impl Hub {
             "--kube-api-burst=1000",
         ];
         self.spawn(&tool("kube-scheduler"), &common);
-        let own =
-            ["--root-ca-file=ca.crt", "--service-account-private-key-file=server.key", "--flex-volume-plugin-dir=flex"];
+        let own = [
+            "--root-ca-file=ca.crt",
+            "--service-account-private-key-file=server.key",
+            "--flex-volume-plugin-dir=flex",
+        ];
         self.spawn(&tool("kube-controller-manager"), &[&common[..], &own].concat());
     }
 
@@ -110,9 +115,10 @@ impl Hub {
         let mut authority = CertificateParams::default();
         authority.is_ca = IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
         authority.distinguished_name.push(rcgen::DnType::CommonName, "test cluster");
-        let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
-        let (key, server) =
-            (KeyPair::generate().unwrap(), CertificateParams::new([HUB, SERVICE].map(String::from)).unwrap());
+        let authority =
+            CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
+        let key = KeyPair::generate().unwrap();
+        let server = CertificateParams::new([HUB, SERVICE].map(String::from)).unwrap();
         write("ca.crt", authority.pem());
         write("server.crt", server.signed_by(&key, &authority).unwrap().pem());
         write("server.key", key.serialize_pem());
@@ -134,9 +140,14 @@ impl Hub {
     }
 
     pub fn spawn(&mut self, program: &Path, arguments: &[&str]) {
-        let log = File::create(self.folder.join(program.file_name().unwrap()).with_extension("log")).unwrap();
-        let child =
-            cmd!("setpriv", "--pdeathsig=KILL", program).args(arguments).current_dir(&self.folder).stderr(log).spawn();
+        let log =
+            File::create(self.folder.join(program.file_name().unwrap()).with_extension("log"))
+                .unwrap();
+        let child = cmd!("setpriv", "--pdeathsig=KILL", program)
+            .args(arguments)
+            .current_dir(&self.folder)
+            .stderr(log)
+            .spawn();
         self.processes.push(child.unwrap());
     }
 
@@ -153,7 +164,10 @@ impl Hub {
     }
 
     fn as_administrator(&self, mut command: Command) -> Command {
-        command.env_clear().env("KUBECONFIG", self.folder.join("admin.conf")).env("HOME", &self.folder);
+        command
+            .env_clear()
+            .env("KUBECONFIG", self.folder.join("admin.conf"))
+            .env("HOME", &self.folder);
         command
     }
 }

@@ -1,6 +1,7 @@
 //! A controller and two nodes that find each other through a real API server.
 //!
-//! There is no kubelet, scheduler or sidecar. The rig makes the Nodes and Pods, and a test makes the CSI calls.
+//! There is no kubelet, scheduler or sidecar. The rig makes the Nodes and Pods, and a test makes
+//! the CSI calls.
 
 use std::ops::{Deref, DerefMut};
 
@@ -35,7 +36,8 @@ impl LightCluster {
         let client = runtime.block_on(async { kube::Client::try_from(config).unwrap() });
         let mut cluster = Self { client, runtime, hub, split: Split::start(sandbox, node_flags) };
 
-        // A pod needs this account, which the controller manager would make. The namespace comes by itself.
+        // A pod needs this account, which the controller manager would make. The namespace comes by
+        // itself.
         let account = json!({"metadata": {"name": "default"}});
         eventually("the default namespace", || {
             cluster.request("POST", "/api/v1/namespaces/default/serviceaccounts", &account).ok()
@@ -57,10 +59,12 @@ impl LightCluster {
         let name = NODES[index];
         let address: std::net::SocketAddr = self.addresses[index].parse().unwrap();
         self.create("/api/v1/nodes", &json!({"metadata": {"name": name}}));
-        let labels = json!({"app.kubernetes.io/name": "bowline", "app.kubernetes.io/component": "node"});
+        let labels =
+            json!({"app.kubernetes.io/name": "bowline", "app.kubernetes.io/component": "node"});
         let ports = json!([{"name": "peer", "containerPort": address.port()}]);
         let spec = json!({"nodeName": name, "containers": [{"name": "plugin", "image": "none", "ports": ports}]});
-        let mut pod = self.create(PODS, &json!({"metadata": {"name": name, "labels": labels}, "spec": spec}));
+        let mut pod =
+            self.create(PODS, &json!({"metadata": {"name": name, "labels": labels}, "spec": spec}));
         pod["status"]["podIP"] = json!(address.ip());
         self.request("PUT", &format!("{PODS}/{name}/status"), &pod).unwrap();
     }
@@ -73,7 +77,10 @@ impl LightCluster {
     }
 
     pub fn request(&self, method: &str, path: &str, body: &Value) -> kube::Result<Value> {
-        let request = http::Request::builder().method(method).uri(path).header("content-type", "application/json");
+        let request = http::Request::builder()
+            .method(method)
+            .uri(path)
+            .header("content-type", "application/json");
         let body = if body.is_null() { Vec::new() } else { body.to_string().into() };
         self.runtime.block_on(self.client.request(request.body(body).unwrap()))
     }
@@ -100,11 +107,14 @@ impl LightCluster {
     }
 }
 
-/// Restarts a controller so that it finds its nodes in Kubernetes, and waits until each has answered it.
+/// Restarts a controller so that it finds its nodes in Kubernetes, and waits until each has
+/// answered it.
 fn join(controller: &mut Server, hub: &Hub) {
     let peers = controller.arguments.iter().position(|word| word == "--peer").unwrap();
     controller.arguments.drain(peers..peers + 2);
-    controller.environment.push(("KUBECONFIG".into(), hub.folder.join("admin.conf").display().to_string()));
+    controller
+        .environment
+        .push(("KUBECONFIG".into(), hub.folder.join("admin.conf").display().to_string()));
     controller.kill();
     let earlier = controller.log().len();
     controller.restart();

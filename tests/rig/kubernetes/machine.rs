@@ -34,7 +34,8 @@ pub struct Machine {
 }
 
 impl Machine {
-    /// `home/var` is the machine's `/var`, and lasts. `shared` appears at `/run/shared`, and `target` at `/run/target`.
+    /// `home/var` is the machine's `/var`, and lasts. `shared` appears at `/run/shared`, and
+    /// `target` at `/run/target`.
     pub fn boot(home: &Path, shared: &Path) -> Self {
         let cgroups = make_cgroups();
         let mut launcher = in_cgroups(&cgroups);
@@ -56,7 +57,8 @@ impl Machine {
             .unwrap();
         let children = format!("/proc/{0}/task/{0}/children", launcher.id());
         let is_init = |pid: &String| {
-            fs::read_to_string(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line.starts_with("bash"))
+            fs::read_to_string(format!("/proc/{pid}/cmdline"))
+                .is_ok_and(|line| line.starts_with("bash"))
         };
         let pid = eventually("the machine's init", || {
             fs::read_to_string(&children).ok()?.split(' ').map(String::from).find(is_init)
@@ -70,7 +72,11 @@ impl Machine {
         let root = self.home.join("root");
         fs::create_dir_all(&root).unwrap();
         let mount = |options: &[&str], source: &Path, target: &str| {
-            run(self.command("mount").args(options).arg(source).arg(root.join(target.trim_start_matches('/'))));
+            run(self
+                .command("mount")
+                .args(options)
+                .arg(source)
+                .arg(root.join(target.trim_start_matches('/'))));
         };
         let fresh = |kind: &str, options: &str, target: &str| {
             mount(&["--mkdir", "-t", kind, "-o", options], Path::new(kind), target)
@@ -95,22 +101,35 @@ impl Machine {
             fresh(kind, "rw", target);
         }
         mount(&["--mkdir", "--bind", "-oro"], shared, "run/shared");
-        mount(&["--mkdir", "--bind", "-oro"], &Path::new(env!("CARGO_MANIFEST_DIR")).join("target"), "run/target");
+        mount(
+            &["--mkdir", "--bind", "-oro"],
+            &Path::new(env!("CARGO_MANIFEST_DIR")).join("target"),
+            "run/target",
+        );
         fresh("tmpfs", "mode=755", "sys/fs/cgroup");
         for Cgroup { mount_point, controllers, .. } in &self.cgroups {
-            let (kind, options) =
-                if controllers.is_empty() { ("cgroup2", "rw") } else { ("cgroup", controllers.as_str()) };
+            let (kind, options) = if controllers.is_empty() {
+                ("cgroup2", "rw")
+            } else {
+                ("cgroup", controllers.as_str())
+            };
             fresh(kind, options, mount_point.to_str().unwrap());
         }
 
         mount(&["--bind"], &root.join("proc/sys/net"), "proc/sys/net");
         mount(&["--rbind", "-oro"], &root.join("proc/sys"), "proc/sys");
-        for (name, value) in SYSCTLS.iter().filter(|(name, _)| Path::new("/proc/sys").join(name).exists()) {
+        for (name, value) in
+            SYSCTLS.iter().filter(|(name, _)| Path::new("/proc/sys").join(name).exists())
+        {
             text(value, &format!("proc/sys/{name}"));
         }
         text(&uuid::Uuid::new_v4().to_string(), "proc/sys/kernel/random/boot_id");
 
-        run(self.command("sh").arg("-c").arg(r#"cd "$0" && mkdir run/old && pivot_root . run/old"#).arg(&root));
+        run(self
+            .command("sh")
+            .arg("-c")
+            .arg(r#"cd "$0" && mkdir run/old && pivot_root . run/old"#)
+            .arg(&root));
         run(self.command("umount").args(["--lazy", "/run/old"]));
         run(self.command("mount").args(["--make-rshared", "/"]));
     }
@@ -120,17 +139,25 @@ impl Machine {
         let mut command = in_cgroups(&self.cgroups);
         command.env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin");
         command.args([
-            "nsenter", "--target", &self.pid, "--mount", "--uts", "--ipc", "--net", "--cgroup", "--pid", program,
+            "nsenter", "--target", &self.pid, "--mount", "--uts", "--ipc", "--net", "--cgroup",
+            "--pid", program,
         ]);
         command
     }
 
-    /// Starts a service that is started again whenever it exits, as systemd would, and ends with the machine.
+    /// Starts a service that is started again whenever it exits, as systemd would, and ends with
+    /// the machine.
     pub fn start(&self, program: &str, arguments: &[&str]) {
         let name = program.rsplit('/').next().unwrap();
-        let log = File::options().create(true).append(true).open(self.home.join(format!("{name}.log"))).unwrap();
+        let log = File::options()
+            .create(true)
+            .append(true)
+            .open(self.home.join(format!("{name}.log")))
+            .unwrap();
         let mut command = self.command("setsid");
-        command.args(["--fork", "sh", "-c", r#"while :; do "$@"; sleep 1; done"#, "service", program]).args(arguments);
+        command
+            .args(["--fork", "sh", "-c", r#"while :; do "$@"; sleep 1; done"#, "service", program])
+            .args(arguments);
         assert!(command.stdout(log.try_clone().unwrap()).stderr(log).status().unwrap().success());
     }
 
@@ -145,8 +172,13 @@ impl Drop for Machine {
         sh!("kill", "-KILL", self.pid);
         self.launcher.wait().unwrap();
         for cgroup in &self.cgroups {
-            let remove =
-                || cmd!("find", cgroup.folder, "-depth", "-type", "d", "-delete").output().unwrap().status.success();
+            let remove = || {
+                cmd!("find", cgroup.folder, "-depth", "-type", "d", "-delete")
+                    .output()
+                    .unwrap()
+                    .status
+                    .success()
+            };
             eventually("the machine's cgroups to empty", || remove().then_some(()));
         }
     }
@@ -155,18 +187,29 @@ impl Drop for Machine {
 /// A new cgroup below this process's own, in every hierarchy.
 fn make_cgroups() -> Vec<Cgroup> {
     let name = format!("bowline-{}", uuid::Uuid::new_v4().simple());
-    let mounts = sh!("findmnt", "--raw", "--noheadings", "--types=cgroup,cgroup2", "--output=TARGET,FSTYPE,FS-OPTIONS");
+    let mounts = sh!(
+        "findmnt",
+        "--raw",
+        "--noheadings",
+        "--types=cgroup,cgroup2",
+        "--output=TARGET,FSTYPE,FS-OPTIONS"
+    );
     let make = |membership: &str| {
-        let [_, controllers, own] = membership.splitn(3, ':').collect::<Vec<_>>()[..] else { return None };
+        let [_, controllers, own] = membership.splitn(3, ':').collect::<Vec<_>>()[..] else {
+            return None;
+        };
         let serves = |fields: &Vec<&str>| match controllers.split(',').next() {
             Some("") => fields[1] == "cgroup2",
             first => fields[2].split(',').any(|option| Some(option) == first),
         };
-        let mount_point = PathBuf::from(mounts.lines().map(|line| line.split(' ').collect()).find(serves)?[0]);
+        let mount_point =
+            PathBuf::from(mounts.lines().map(|line| line.split(' ').collect()).find(serves)?[0]);
         let parent = mount_point.join(own.trim_start_matches('/'));
         let folder = parent.join(&name);
         fs::create_dir(&folder).unwrap();
-        for setting in ["cpuset.cpus", "cpuset.mems"].iter().filter(|_| controllers.contains("cpuset")) {
+        for setting in
+            ["cpuset.cpus", "cpuset.mems"].iter().filter(|_| controllers.contains("cpuset"))
+        {
             fs::write(folder.join(setting), fs::read(parent.join(setting)).unwrap()).unwrap();
         }
         Some(Cgroup { mount_point, controllers: controllers.into(), folder })

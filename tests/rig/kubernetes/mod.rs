@@ -32,7 +32,8 @@ impl Kubernetes {
     pub fn start(status_interval: &'static str) -> Self {
         let sandbox = Sandbox::new();
         let hub = Hub::start(&sandbox.path("hub"), &NAMES);
-        let node = |number: usize, disk| Node::new(&sandbox, NAMES[number], number, disk, &hub.folder);
+        let node =
+            |number: usize, disk| Node::new(&sandbox, NAMES[number], number, disk, &hub.folder);
         let mut nodes = [node(0, ("xfs", 6 * GIB)), node(1, ("ext4", 12 * GIB))];
         for node in &mut nodes {
             node.status_interval = status_interval;
@@ -48,7 +49,12 @@ impl Kubernetes {
 
     fn make_namespace(&self) {
         self.kubectl(&["create", "namespace", "bowline"]);
-        self.kubectl(&["label", "namespace", "bowline", "pod-security.kubernetes.io/enforce=privileged"]);
+        self.kubectl(&[
+            "label",
+            "namespace",
+            "bowline",
+            "pod-security.kubernetes.io/enforce=privileged",
+        ]);
         self.wait_for("/api/v1/namespaces/default/serviceaccounts/default", |_| true);
     }
 
@@ -63,7 +69,11 @@ impl Kubernetes {
     /// Runs shell commands, with the functions that the manual defines.
     #[track_caller]
     pub fn shell(&self, script: &str, variables: &[(&str, &str)]) -> String {
-        manual::follow(self.hub.bash(), &(manual::blocks("operating", "sh").remove(0) + script), variables)
+        manual::follow(
+            self.hub.bash(),
+            &(manual::blocks("operating", "sh").remove(0) + script),
+            variables,
+        )
     }
 
     /// Runs the Nth block of commands at a place in the manual.
@@ -80,13 +90,23 @@ impl Kubernetes {
             "snapshotter": image("snapshotter"), "registrar": image("node-driver-registrar"),
         });
         let mut helm = self.hub.tool("helm");
-        helm.args(["upgrade", "--install", "--wait", "--timeout=2m", "--namespace=bowline", "bowline"]).arg(chart());
+        helm.args([
+            "upgrade",
+            "--install",
+            "--wait",
+            "--timeout=2m",
+            "--namespace=bowline",
+            "bowline",
+        ])
+        .arg(chart());
         helm.args(["--set=image.tag=test", &format!("--set-json=sidecars.images={images}")]);
         run(helm.args(settings.iter().map(|setting| format!("--set={setting}"))));
         eventually("each node's capacity", || {
             let published = self.items("/apis/storage.k8s.io/v1/csistoragecapacities");
             let is_published = |node: &Node| {
-                published.iter().any(|entry| entry["nodeTopology"]["matchLabels"]["bowline.csi/node"] == *node.name)
+                published.iter().any(|entry| {
+                    entry["nodeTopology"]["matchLabels"]["bowline.csi/node"] == *node.name
+                })
             };
             self.nodes.iter().all(is_published).then_some(())
         });
@@ -120,7 +140,10 @@ impl Kubernetes {
     }
 
     pub fn request(&self, method: &str, path: &str, body: &Value) -> kube::Result<Value> {
-        let request = http::Request::builder().method(method).uri(path).header("content-type", "application/json");
+        let request = http::Request::builder()
+            .method(method)
+            .uri(path)
+            .header("content-type", "application/json");
         let body = if body.is_null() { Vec::new() } else { body.to_string().into() };
         self.runtime.block_on(self.client.request(request.body(body).unwrap()))
     }
@@ -150,7 +173,9 @@ impl Kubernetes {
     /// Deletes every pod and claim, and asserts that nothing is left of their volumes.
     pub fn clear(&self) {
         self.kubectl(&["delete", "pods,pvc", "--all", "--wait=false"]);
-        eventually("the PVs to go", || self.items("/api/v1/persistentvolumes").is_empty().then_some(()));
+        eventually("the PVs to go", || {
+            self.items("/api/v1/persistentvolumes").is_empty().then_some(())
+        });
         assert_eq!(self.nodes.iter().flat_map(Node::remains).collect::<Vec<_>>(), [""; 0]);
     }
 }
@@ -160,14 +185,23 @@ impl Drop for Kubernetes {
         if !std::thread::panicking() {
             return;
         }
-        let logs =
-            "logs --namespace=bowline --selector=app.kubernetes.io/name=bowline --all-containers --prefix --tail=4";
-        for question in ["get nodes,pods,pvc,pv,volumeattachments -A -owide", "events -A --types=Warning", logs] {
-            let output =
-                self.hub.tool("kubectl").arg("--request-timeout=5s").args(question.split(' ')).output().unwrap();
-            let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+        let logs = "logs --namespace=bowline --selector=app.kubernetes.io/name=bowline --all-containers --prefix --tail=4";
+        for question in
+            ["get nodes,pods,pvc,pv,volumeattachments -A -owide", "events -A --types=Warning", logs]
+        {
+            let output = self
+                .hub
+                .tool("kubectl")
+                .arg("--request-timeout=5s")
+                .args(question.split(' '))
+                .output()
+                .unwrap();
+            let text =
+                String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
             let latest = text.lines().skip(text.lines().count().saturating_sub(40));
-            latest.for_each(|line| eprintln!("{}", line.split_whitespace().collect::<Vec<_>>().join(" ")));
+            latest.for_each(|line| {
+                eprintln!("{}", line.split_whitespace().collect::<Vec<_>>().join(" "))
+            });
         }
     }
 }

@@ -30,7 +30,13 @@ pub struct Node {
 }
 
 impl Node {
-    pub fn new(sandbox: &Sandbox, name: &str, number: usize, (filesystem, size): (&str, u64), shared: &Path) -> Self {
+    pub fn new(
+        sandbox: &Sandbox,
+        name: &str,
+        number: usize,
+        (filesystem, size): (&str, u64),
+        shared: &Path,
+    ) -> Self {
         let home = sandbox.path(name);
         for folder in ["var/lib/cni-config", "var/log", "var/tmp"] {
             fs::create_dir_all(home.join(folder)).unwrap();
@@ -85,8 +91,10 @@ impl Node {
     }
 
     fn connect(&self) {
-        let (machine, number) = (self.machine(), self.number);
-        let (link, address) = (format!("node{}", machine.pid), format!("10.200.0.1{number}"));
+        let machine = self.machine();
+        let number = self.number;
+        let link = format!("node{}", machine.pid);
+        let address = format!("10.200.0.1{number}");
         sh!(
             "ip",
             "link",
@@ -116,7 +124,9 @@ impl Node {
     }
 
     fn write_configuration(&self) {
-        let write = |name: &str, text: String| fs::write(self.home.join("var/lib").join(name), text).unwrap();
+        let write = |name: &str, text: String| {
+            fs::write(self.home.join("var/lib").join(name), text).unwrap()
+        };
         let containerd = r#"version = 2
             [plugins."io.containerd.grpc.v1.cri"]
             sandbox_image = "localhost/busybox:test"
@@ -124,7 +134,8 @@ impl Node {
             disable_apparmor = true
             cni = { bin_dir = "/usr/lib/cni", conf_dir = "/var/lib/cni-config" }"#;
         write("containerd.toml", containerd.into());
-        let addresses = json!({"type": "host-local", "subnet": format!("10.244.{}.0/24", self.number)});
+        let addresses =
+            json!({"type": "host-local", "subnet": format!("10.244.{}.0/24", self.number)});
         let bridge = json!({"type": "bridge", "bridge": "pods", "isDefaultGateway": true, "ipam": addresses});
         write(
             "cni-config/pods.conflist",
@@ -144,16 +155,22 @@ impl Node {
     }
 
     fn start_kubelet(&self) {
-        let identity =
-            [format!("--kubeconfig=/run/shared/{}.conf", self.name), format!("--hostname-override={}", self.name)];
+        let identity = [
+            format!("--kubeconfig=/run/shared/{}.conf", self.name),
+            format!("--hostname-override={}", self.name),
+        ];
         let address = format!("--node-ip=10.200.0.1{}", self.number);
         let kubelet = "/run/target/tools/conda/kubelet/bin/kubelet";
-        self.machine().start(kubelet, &["--config=/var/lib/kubelet.json", &identity[0], &identity[1], &address]);
+        self.machine().start(
+            kubelet,
+            &["--config=/var/lib/kubelet.json", &identity[0], &identity[1], &address],
+        );
     }
 
     /// Every process dies at once, and the loop devices go as they would with the kernel.
     pub fn power_off(&mut self) {
-        // A dead machine's network can linger, and would answer for the address that its next boot takes.
+        // A dead machine's network can linger, and would answer for the address that its next boot
+        // takes.
         if let Some(machine) = self.machine.take() {
             sh!("ip", "link", "delete", format!("node{}", machine.pid));
         }
@@ -161,20 +178,29 @@ impl Node {
         eventually("the node's loop devices to go", || self.devices().is_empty().then_some(()));
     }
 
-    /// Loop devices over the pool's images, and those stacked on them, lowest first. Paths would mislead here.
+    /// Loop devices over the pool's images, and those stacked on them, lowest first. Paths would
+    /// mislead here.
     pub fn devices(&self) -> Vec<PathBuf> {
         let table = sh!("losetup", "--noheadings", "--output=NAME,BACK-MAJ:MIN,BACK-INO");
-        let rows: Vec<Vec<_>> = table.lines().map(|line| line.split_whitespace().collect()).collect();
-        let disk_of =
-            |file: &fs::Metadata| format!("{}:{}", rustix::fs::major(file.dev()), rustix::fs::minor(file.dev()));
+        let rows: Vec<Vec<_>> =
+            table.lines().map(|line| line.split_whitespace().collect()).collect();
+        let disk_of = |file: &fs::Metadata| {
+            format!("{}:{}", rustix::fs::major(file.dev()), rustix::fs::minor(file.dev()))
+        };
         let pool = disk_of(&self.pool.metadata().unwrap());
-        let mut found: Vec<PathBuf> =
-            rows.iter().filter(|row| row.get(1) == Some(&&*pool)).map(|row| row[0].into()).collect();
+        let mut found: Vec<PathBuf> = rows
+            .iter()
+            .filter(|row| row.get(1) == Some(&&*pool))
+            .map(|row| row[0].into())
+            .collect();
         found.extend(self.shared_devices());
         let mut next = 0;
         while let Some(lower) = found.get(next).map(|device| device.metadata()) {
-            let identity = lower.map(|node| [disk_of(&node), node.ino().to_string()]).unwrap_or_default();
-            found.extend(rows.iter().filter(|row| row[1..] == identity).map(|row| PathBuf::from(row[0])));
+            let identity =
+                lower.map(|node| [disk_of(&node), node.ino().to_string()]).unwrap_or_default();
+            found.extend(
+                rows.iter().filter(|row| row[1..] == identity).map(|row| PathBuf::from(row[0])),
+            );
             next += 1;
         }
         found
@@ -194,10 +220,15 @@ impl Node {
     /// Whatever volumes have left here: files, loop devices and mounts.
     pub fn remains(&self) -> Vec<String> {
         let table = fs::read_to_string(format!("/proc/{}/mountinfo", self.machine().pid)).unwrap();
-        let mounts =
-            table.lines().filter(|line| line.contains("kubernetes.io~csi") || line.contains("kubernetes.io/csi"));
+        let mounts = table.lines().filter(|line| {
+            line.contains("kubernetes.io~csi") || line.contains("kubernetes.io/csi")
+        });
         let devices = self.devices().into_iter().map(|device| device.display().to_string());
-        names_in(&self.pool.join("images")).into_iter().chain(devices).chain(mounts.map(String::from)).collect()
+        names_in(&self.pool.join("images"))
+            .into_iter()
+            .chain(devices)
+            .chain(mounts.map(String::from))
+            .collect()
     }
 }
 

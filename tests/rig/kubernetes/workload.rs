@@ -38,13 +38,19 @@ pub fn with(mut object: Value, path: &str, value: Value) -> Value {
 /// The same pod, with its claim as the device /dev/data.
 pub fn raw(pod: Value) -> Value {
     let pod = with(pod, "spec/containers/0/volumeMounts", json!([]));
-    with(pod, "spec/containers/0/volumeDevices", json!([{"name": "data", "devicePath": "/dev/data"}]))
+    with(
+        pod,
+        "spec/containers/0/volumeDevices",
+        json!([{"name": "data", "devicePath": "/dev/data"}]),
+    )
 }
 
 pub fn is_ready(pod: &Value) -> bool {
     let conditions = pod["status"]["conditions"].as_array();
     pod["metadata"]["deletionTimestamp"].is_null()
-        && conditions.is_some_and(|all| all.iter().any(|one| one["type"] == "Ready" && one["status"] == "True"))
+        && conditions.is_some_and(|all| {
+            all.iter().any(|one| one["type"] == "Ready" && one["status"] == "True")
+        })
 }
 
 impl Kubernetes {
@@ -52,7 +58,8 @@ impl Kubernetes {
     #[track_caller]
     pub fn create(&self, objects: impl IntoIterator<Item = Value>) {
         for object in objects {
-            self.request("POST", if object["kind"] == "Pod" { PODS } else { CLAIMS }, &object).unwrap();
+            self.request("POST", if object["kind"] == "Pod" { PODS } else { CLAIMS }, &object)
+                .unwrap();
         }
     }
 
@@ -71,13 +78,20 @@ impl Kubernetes {
     /// The PV that a claim is bound to.
     #[track_caller]
     pub fn volume_of(&self, claim: &str) -> Value {
-        let claim = self.wait_for(&format!("{CLAIMS}/{claim}"), |claim| claim["status"]["phase"] == "Bound");
-        self.get(&format!("/api/v1/persistentvolumes/{}", claim["spec"]["volumeName"].as_str().unwrap())).unwrap()
+        let claim = self
+            .wait_for(&format!("{CLAIMS}/{claim}"), |claim| claim["status"]["phase"] == "Bound");
+        self.get(&format!(
+            "/api/v1/persistentvolumes/{}",
+            claim["spec"]["volumeName"].as_str().unwrap()
+        ))
+        .unwrap()
     }
 
     #[track_caller]
     pub fn wait_for_event(&self, object: &str, words: &str) {
-        let path = format!("/api/v1/namespaces/default/events?fieldSelector=involvedObject.name%3D{object}");
+        let path = format!(
+            "/api/v1/namespaces/default/events?fieldSelector=involvedObject.name%3D{object}"
+        );
         eventually(words, || {
             self.items(&path)
                 .into_iter()

@@ -40,18 +40,22 @@ impl Events {
         node: &str,
         is_wanted: &(dyn Fn() -> bool + Sync),
     ) -> Result<()> {
-        let (started, latest) = (Instant::now(), Mutex::new((0, 0)));
+        let started = Instant::now();
+        let latest = Mutex::new((0, 0));
         let observer = |done, total| {
             *latest.lock() = (done, total);
             is_wanted()
         };
         let report = async {
-            let (mut pause, mut before) = (FIRST_PAUSE, (Instant::now(), 0));
+            let mut pause = FIRST_PAUSE;
+            let mut before = (Instant::now(), 0);
             loop {
                 tokio::time::sleep(pause).await;
                 let (done, total) = *latest.lock();
-                self.post(id, MOVING, &progress(node, [before.1, done, total], before.0.elapsed())).await;
-                (pause, before) = (LONGEST_PAUSE.min(pause * 2), (Instant::now(), done));
+                self.post(id, MOVING, &progress(node, [before.1, done, total], before.0.elapsed()))
+                    .await;
+                pause = LONGEST_PAUSE.min(pause * 2);
+                before = (Instant::now(), done);
             }
         };
         tokio::select! { moved = mover.relocate(id, node, &observer) => moved?, () = report => {} }
@@ -81,7 +85,8 @@ impl Events {
 
 /// No percentage, since Kubernetes garbles the sign.
 fn progress(node: &str, [before, done, total]: [u64; 3], since: Duration) -> String {
-    let rate = done.saturating_sub(before) * 1000 / u64::try_from(since.as_millis()).unwrap_or(u64::MAX).max(1);
+    let rate = done.saturating_sub(before) * 1000
+        / u64::try_from(since.as_millis()).unwrap_or(u64::MAX).max(1);
     let amount = format!("moving to {node}: {} of {}", Bytes(done), Bytes(total));
     match total.saturating_sub(done).checked_div(rate) {
         Some(seconds) => format!(

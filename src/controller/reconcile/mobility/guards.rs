@@ -1,5 +1,6 @@
-//! Holds `kubectl drain` until a node's volumes are safe, by a pod that its PodDisruptionBudget keeps from being evicted.
-//! A drain looks for pods only once, at its start, so the guard has to be there before.
+//! Holds `kubectl drain` until a node's volumes are safe, by a pod that its PodDisruptionBudget
+//! keeps from being evicted. A drain looks for pods only once, at its start, so the guard has to be
+//! there before.
 
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
@@ -12,7 +13,8 @@ use crate::kubernetes::guard_pods::GuardPod;
 use crate::kubernetes::view::View;
 use crate::kubernetes::{Kubernetes, Watch};
 
-/// No budget protects a pod that is Pending. So one drain is held while the next node's guard starts, but not for ever.
+/// No budget protects a pod that is Pending. So one drain is held while the next node's guard
+/// starts, but not for ever.
 const START_AWAITED_FOR: Duration = Duration::from_secs(60);
 
 pub struct Guards {
@@ -31,7 +33,8 @@ impl Guards {
         Self { kubernetes, locator, pods, budgets, starting_since: Mutex::default() }
     }
 
-    /// Puts a guard on each node that the plan wants one on, and takes away those that are known to be needless.
+    /// Puts a guard on each node that the plan wants one on, and takes away those that are known to
+    /// be needless.
     pub async fn keep(&self, view: &View, plan: &Plan) -> Result<()> {
         let standing = self.pods.all();
         let budgeted = self.budgets.all();
@@ -46,8 +49,10 @@ impl Guards {
             }
         }
 
-        let is_starting =
-            !plan.guarded.iter().all(|node| standing.iter().any(|guard| guard.node == *node && guard.is_running));
+        let is_starting = !plan
+            .guarded
+            .iter()
+            .all(|node| standing.iter().any(|guard| guard.node == *node && guard.is_running));
         let since = *self.starting_since.lock();
         let since = is_starting.then(|| since.unwrap_or_else(Instant::now));
         *self.starting_since.lock() = since;
@@ -57,7 +62,8 @@ impl Guards {
         let nodes: HashSet<_> = standing.iter().map(|guard| &guard.node).chain(&budgeted).collect();
         for node in nodes.into_iter().filter(|node| !plan.guarded.contains(*node)) {
             let is_exempt = view.nodes.get(node).is_none_or(|node| node.keeps_volumes);
-            // What the controller remembers may be out of date, so the node has the last word if it answers.
+            // What the controller remembers may be out of date, so the node has the last word if it
+            // answers.
             if is_exempt || self.holds_none(view, node).await.unwrap_or(plan.unplaced.is_empty()) {
                 self.kubernetes.delete_guard_budget(node).await?;
                 self.kubernetes.delete_guard_pod(node).await?;
@@ -70,7 +76,12 @@ impl Guards {
         let registry = &self.locator.registry;
         let report = registry.describe(&registry.node(node).await?, None).await?;
         let follows = |id: &_| view.volumes.get(id).is_some_and(|volume| volume.follows);
-        for (id, pool) in report.pools.iter().filter(|pool| !pool.is_shared).filter_map(|pool| Some((pool.id?, pool))) {
+        for (id, pool) in report
+            .pools
+            .iter()
+            .filter(|pool| !pool.is_shared)
+            .filter_map(|pool| Some((pool.id?, pool)))
+        {
             // In this order, a volume that is just arriving is seen one way or the other.
             if pool.moved_images.in_transit.iter().any(follows) {
                 return Ok(false);

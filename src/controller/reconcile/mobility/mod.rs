@@ -1,5 +1,5 @@
-//! Makes volumes follow their pods in Kubernetes. It steers the scheduler by labels, holds drains by
-//! guard pods, and moves the volumes that no pod would bring along.
+//! Makes volumes follow their pods in Kubernetes. It steers the scheduler by labels, holds drains
+//! by guard pods, and moves the volumes that no pod would bring along.
 
 mod events;
 mod guards;
@@ -23,9 +23,11 @@ use crate::pool::ImageId;
 const PASS_INTERVAL: Duration = Duration::from_secs(5);
 /// Lets a burst of changes be dealt with in one pass.
 const SETTLING_TIME: Duration = Duration::from_millis(100);
-/// How long a volume waits for its pod to be scheduled, before it is moved with no regard to where that will be.
+/// How long a volume waits for its pod to be scheduled, before it is moved with no regard to where
+/// that will be.
 const POD_AWAITED_FOR: Duration = Duration::from_secs(10);
-/// The attacher runs in the same pod, so its election serves this too, and puts all moves in one process.
+/// The attacher runs in the same pod, so its election serves this too, and puts all moves in one
+/// process.
 const LEASE: &str = "external-attacher-leader-bowline-csi";
 
 pub struct Mobility {
@@ -104,12 +106,16 @@ impl Mobility {
         self.pods_of(id).into_iter().filter(|pod| pod.node.as_deref() == Some(node)).collect()
     }
 
-    /// The volumes of its pods on `node` that follow, itself among them. They are in the same order for each.
+    /// The volumes of its pods on `node` that follow, itself among them. They are in the same order
+    /// for each.
     fn companions(&self, id: ImageId, node: &str) -> Vec<ImageId> {
-        let claims: Vec<_> = self.pods_on(id, node).into_iter().flat_map(|pod| pod.claims).collect();
-        let is_theirs =
-            |volume: &Volume| volume.follows && volume.claim.as_ref().is_some_and(|(claim, _)| claims.contains(claim));
-        let mut ids: Vec<_> = self.view.volumes.filter(is_theirs).iter().map(|volume| volume.id).collect();
+        let claims: Vec<_> =
+            self.pods_on(id, node).into_iter().flat_map(|pod| pod.claims).collect();
+        let is_theirs = |volume: &Volume| {
+            volume.follows && volume.claim.as_ref().is_some_and(|(claim, _)| claims.contains(claim))
+        };
+        let mut ids: Vec<_> =
+            self.view.volumes.filter(is_theirs).iter().map(|volume| volume.id).collect();
         ids.sort();
         ids
     }
@@ -160,14 +166,21 @@ impl Mobility {
         guarded
     }
 
-    /// Moves a volume that has no pod, for as long as there is cause to and no pod wants it elsewhere.
+    /// Moves a volume that has no pod, for as long as there is cause to and no pod wants it
+    /// elsewhere.
     async fn move_podless(self: Arc<Self>, id: ImageId, node: String, together: Vec<ImageId>) {
         let registry = &self.mover.registry;
         let is_wanted = || {
             let holder = registry.node_of(id).unwrap_or_default();
             let is_draining = |found: &Node| found.name == holder && found.is_draining();
-            let has_cause = registry.destination_of(id).is_some() || !self.view.nodes.filter(is_draining).is_empty();
-            has_cause && self.pods_of(id).iter().filter_map(|pod| pod.node.as_ref()).all(|bound| *bound == node)
+            let has_cause = registry.destination_of(id).is_some()
+                || !self.view.nodes.filter(is_draining).is_empty();
+            has_cause
+                && self
+                    .pods_of(id)
+                    .iter()
+                    .filter_map(|pod| pod.node.as_ref())
+                    .all(|bound| *bound == node)
         };
         if self.move_with(id, &together, &node, &is_wanted).await.is_err() {
             tokio::time::sleep(PASS_INTERVAL).await;
@@ -175,13 +188,22 @@ impl Mobility {
         self.moving.lock().remove(&id);
     }
 
-    async fn label_changes(&self, view: &View, plan: &Plan, node: &Node) -> BTreeMap<String, Option<&'static str>> {
+    async fn label_changes(
+        &self,
+        view: &View,
+        plan: &Plan,
+        node: &Node,
+    ) -> BTreeMap<String, Option<&'static str>> {
         let wanted = plan.labels.get(&node.name).cloned().unwrap_or_default();
-        let present: HashSet<_> = node.labels.keys().filter_map(|key| volume_of_label(key)).collect();
-        let mut changes: BTreeMap<_, _> = wanted.difference(&present).map(|id| (label_of(*id), Some("true"))).collect();
+        let present: HashSet<_> =
+            node.labels.keys().filter_map(|key| volume_of_label(key)).collect();
+        let mut changes: BTreeMap<_, _> =
+            wanted.difference(&present).map(|id| (label_of(*id), Some("true"))).collect();
         for id in present.difference(&wanted).filter(|id| !plan.unplaced.contains(id)) {
             // A volume with no PV may be about to get one.
-            if view.volumes.contains_key(id) || matches!(self.mover.locator.find(*id).await, Ok(None)) {
+            if view.volumes.contains_key(id)
+                || matches!(self.mover.locator.find(*id).await, Ok(None))
+            {
                 changes.insert(label_of(*id), None);
             }
         }
