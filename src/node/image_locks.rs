@@ -23,10 +23,19 @@ pub(super) struct ImageLock {
 
 impl ImageLocks {
     pub(super) fn take(&self, id: ImageId) -> Result<ImageLock> {
+        self.take_or(id, CancellationToken::cancel)
+    }
+
+    /// For work that can wait as long as it has to, and so asks no holder to give way.
+    pub(super) fn take_in_background(&self, id: ImageId) -> Result<ImageLock> {
+        self.take_or(id, |_| {})
+    }
+
+    fn take_or(&self, id: ImageId, if_held: fn(&CancellationToken)) -> Result<ImageLock> {
         let name = (id.kind, id.key);
         match self.0.lock().entry(name) {
             Entry::Occupied(held) => {
-                held.get().cancel();
+                if_held(held.get());
                 Err(Error::Busy(id.to_string()))
             }
             Entry::Vacant(free) => {

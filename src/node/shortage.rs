@@ -107,7 +107,7 @@ impl Node {
         }
         // Under the volume's lock, and only while it is attached here: a device that was fenced off
         // stays so.
-        let _lock = self.locks.take(id)?;
+        let _lock = self.locks.take_in_background(id)?;
         let Some(record) =
             pool.record(id)?.filter(|record| record.attachment_on(self.id()).is_some())
         else {

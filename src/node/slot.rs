@@ -29,6 +29,7 @@ pub(super) struct Slot {
     pub calls: Arc<Semaphore>,
     pub pulls: Arc<Semaphore>,
     pub long_reads: Arc<Semaphore>,
+    pub stalled_streams: Arc<Semaphore>,
     /// One look at the pool as a whole at a time.
     pub probes: Arc<Semaphore>,
     pub tools: ToolPermits,
@@ -85,6 +86,7 @@ impl Slot {
             calls: permits(CALLS_AT_ONCE),
             pulls: permits(STREAMS_AT_ONCE),
             long_reads: permits(STREAMS_AT_ONCE),
+            stalled_streams: permits(STREAMS_AT_ONCE),
             probes: permits(1),
             tools: ToolPermits::default(),
             reads: permits(READS_AT_ONCE),

@@ -81,7 +81,7 @@ impl Node {
     }
 
     fn leave_family(&self, pool: &Pool, id: ImageId) -> Result<bool> {
-        let _lock = self.locks.take(id)?;
+        let _lock = self.locks.take_in_background(id)?;
         let _cross_node_lock = pool.lock_across_nodes(id)?;
         let Some(all) = pool.sharing_records()? else { return Ok(false) };
         if let Some(record) = pool.record(id)?.filter(|record| record.is_last_of_family(&all)) {

@@ -303,7 +303,7 @@ impl NodeClient {
 
     /// A permit to read an image that nothing can be writing.
     pub async fn grant(&self, id: ImageId) -> Result<Permit> {
-        Ok(self.issued(call!(self, grant, CHANGE, about(id)).await?))
+        Ok(self.issued(call!(self, grant, UNLIMITED, about(id)).await?))
     }
 
     /// Reads the image that a permit's token is for, from `offset` on.
@@ -341,8 +341,7 @@ impl NodeClient {
         ticket: Option<u64>,
     ) -> Result<Permit> {
         let request = proto::DepartRequest { id: id.to_string(), is_ahead, base, ticket };
-        Ok(self
-            .issued(call!(self, depart, if is_ahead { UNLIMITED } else { CHANGE }, request).await?))
+        Ok(self.issued(call!(self, depart, UNLIMITED, request).await?))
     }
 
     /// Keeps room on the target for an image with so many bytes of data.

@@ -27,6 +27,6 @@ pub const CHANGE: Duration = Duration::from_secs(120);
 /// For a node to clear away its part of a group snapshot that was called off.
 pub const CALL_OFF: Duration = Duration::from_secs(5);
 
-/// For a call that lasts as long as there is data to copy or check. Its caller must be able to stop
+/// For a call that lasts as long as there is data to copy, map or check. Its caller must be able to stop
 /// waiting, and pings tell it if the node dies.
 pub const UNLIMITED: Duration = Duration::MAX;

@@ -163,7 +163,7 @@ fn data_comes_in(cluster: &Kubernetes) {
     cluster.follow(
         "migrating#Exporting",
         0,
-        &[("NODE", "node-b"), ("CLAIM", "default/mistake"), ("SIZE", "300Mi")],
+        &[("NODE", "node-b"), ("CLAIM", "default/mistake"), ("SIZE", "352Mi")],
     );
     // So that one is attached when the control plane goes.
     cluster.create([pod("imported", "imported", "")]);

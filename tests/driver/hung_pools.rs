@@ -50,8 +50,11 @@ fn everything_else_goes_on<'a>(
     let csi = &split.controller.csi;
     let claim = |name: &str| split.claim(name).kind("ext4").size(16 * MIB);
     let stuck = claim("stuck").with("pool", "bad").on("node-a").up();
-    let healthy = NODES.map(|node| claim(node).on(node).up());
     stuck.write(1).unwrap();
+    // Any program that asks the kernel about a loop device waits for that device's file, and the
+    // other tests on this machine run many.
+    stuck.down();
+    let healthy = NODES.map(|node| claim(node).on(node).up());
     std::thread::scope(|scope| {
         let _hang = hang();
         let group =
@@ -82,11 +85,12 @@ fn everything_else_goes_on<'a>(
             csi.delete_snapshot(&snapshot).unwrap();
         }
         assert!(csi.room(&[]) > GIB);
-        assert_eq!(split.controller.json(&["pools"]).as_array().unwrap().len(), 3);
+        assert_eq!(split.controller.json(&["pools", "--output=json"]).as_array().unwrap().len(), 3);
         healthy.iter().for_each(Volume::remove);
         meanwhile(&stuck);
     });
-    eventually("the pool to recover", || stuck.get().and_then(|_| stuck.publish()).ok());
+    eventually("the pool to recover", || stuck.attach().ok());
+    stuck.up();
     stuck.assert_holds(1);
     stuck.remove();
     eventually("the group's parts to go", || {

@@ -237,7 +237,7 @@ pub(in crate::node) fn take_together(
 
     let started = Instant::now();
     let outcome =
-        take_frozen(captures, limit, is_alone, |thaws_at| meet(Phase::Taken { thaws_at }).is_ok());
+        take_frozen(captures, limit, is_alone, |thaws_at| meet(Phase::Taken { thaws_at }));
     let mut thawed = Ok(true);
     for frozen in captures.iter_mut().filter_map(|capture| capture.frozen.as_mut()) {
         thawed = frozen.thaw().and_then(|was_held| thawed.map(|so_far| so_far && was_held));
@@ -262,7 +262,7 @@ fn take_frozen(
     captures: &mut [Capture],
     limit: Duration,
     is_alone: bool,
-    meet: impl FnOnce(Instant) -> bool,
+    meet: impl FnOnce(Instant) -> Result<()>,
 ) -> Result<()> {
     let mut mounted: Vec<_> =
         captures.iter_mut().filter(|capture| capture.mount.is_some()).collect();
@@ -277,12 +277,8 @@ fn take_frozen(
         }
         failpoint::reached("cut.taken");
     }
-    if !meet(deadline) {
-        return Err(if Instant::now() >= deadline {
-            Error::Overran(limit)
-        } else {
-            Error::CalledOff
-        });
+    if let Err(error) = meet(deadline) {
+        return Err(if Instant::now() >= deadline { Error::Overran(limit) } else { error });
     }
     captures.iter().try_for_each(Capture::check_unwritten)
 }

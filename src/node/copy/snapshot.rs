@@ -162,7 +162,10 @@ impl Node {
                 Some(mut barrier) => take_together(
                     &mut captures,
                     limit,
-                    Some(&mut |phase| meet(&mut barrier, phase, &locks)),
+                    Some(&mut |phase| {
+                        meet(&mut barrier, phase, &locks)
+                            .map_err(|error| node.check_not_stopping().err().unwrap_or(error))
+                    }),
                 ),
                 None => take_together(&mut captures, limit, None),
             }?;

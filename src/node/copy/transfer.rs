@@ -11,7 +11,7 @@ use futures::StreamExt;
 use futures::stream::BoxStream;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
-use tokio::sync::OwnedSemaphorePermit;
+
 use tokio_util::sync::CancellationToken;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -108,8 +108,7 @@ pub struct Remote {
 
 impl Remote {
     /// Keeps `permit` for as long as chunks keep coming.
-    pub(in crate::node) fn holding(self, permit: OwnedSemaphorePermit) -> Self {
-        let permit = RenewedPermit::new(permit);
+    pub(in crate::node) fn holding(self, permit: RenewedPermit) -> Self {
         let open = move |offset| (self.open)(offset).inspect(move |_| permit.renew()).boxed();
         Self { record: self.record, data: self.data, open: Box::new(open) }
     }
@@ -237,7 +236,7 @@ impl Node {
         id: ImageId,
     ) -> Result<RenewedPermit> {
         let slot = self.slot_at(Place::HomeOf(id)).await?;
-        Ok(RenewedPermit::new(permit_of(&slot.long_reads).await))
+        Ok(RenewedPermit::new(permit_of(&slot.long_reads).await, &slot))
     }
 
     /// Hands an image to `emit` from `start` on, until that gives false.

@@ -6,6 +6,7 @@ use crate::block::mkfs;
 use crate::node::admin::self_test::is_self_test;
 use crate::node::executor::Place;
 use crate::node::slot::permit_of;
+use crate::node::stall::RenewedPermit;
 use crate::node::{Error, Node, Origin, Result, Summary, Volume, VolumeSpec};
 use crate::pool::{ImageId, Key, Kind, Pool, PoolId, Record};
 
@@ -22,7 +23,8 @@ impl Node {
         let origin = match origin {
             Some(Origin::Remote(remote)) => {
                 let slot = self.slot_at(Place::HomeOf(id)).await?;
-                Some(Origin::Remote(Box::new(remote.holding(permit_of(&slot.pulls).await))))
+                let permit = RenewedPermit::new(permit_of(&slot.pulls).await, &slot);
+                Some(Origin::Remote(Box::new(remote.holding(permit))))
             }
             local => local,
         };

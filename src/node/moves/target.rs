@@ -11,6 +11,7 @@ use crate::block::copy::data_size;
 use crate::failpoint;
 use crate::node::executor::Place;
 use crate::node::slot::permit_of;
+use crate::node::stall::RenewedPermit;
 use crate::node::{Error, Node, Remote, Result};
 use crate::os::Context;
 use crate::pool::{Arrival, Draft, ImageId, MoveState, Pool, PoolId, Record};
@@ -121,8 +122,9 @@ impl Node {
             () = incoming.stop.cancelled() => return Err(Error::MoveCalledOff),
             () = self.stopping.cancelled() => return Err(Error::Stopping),
         };
-        let remote = remote.holding(permit);
-        self.on_pool(Place::Pool(pool), move |node, pool| {
+        let slot = self.slot_at(Place::Pool(pool)).await?;
+        let remote = remote.holding(RenewedPermit::new(permit, &slot));
+        self.on_pool(Place::Slot(slot), move |node, pool| {
             let _held = held;
             let wanted =
                 Record { move_state: Some(MoveState::Arriving(arrival)), ..remote.record.clone() };
