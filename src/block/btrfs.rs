@@ -23,7 +23,7 @@ pub fn has_log(image: &File) -> Result<bool> {
     Ok(!is_zero(&superblock[0x60..0x68]))
 }
 
-/// Returns a copy an id of its own. The kernel would take it and its source for one filesystem.
+/// Gives a copy an id of its own. The kernel would take it and its source for one filesystem.
 /// This rewrites little more than the superblocks, however large the image is.
 pub fn renew_id(image: &File) -> Result<()> {
     // btrfstune would write over the log, and leave a filesystem that cannot be mounted.

@@ -75,7 +75,7 @@ fn field<const LENGTH: usize>(bytes: &[u8], offset: usize) -> [u8; LENGTH] {
 }
 
 impl Remnant {
-    /// Returns the file new blocks for these pieces, by way of an empty `scratch` file beside it.
+    /// Gives the file new blocks for these pieces, by way of an empty `scratch` file beside it.
     ///
     /// The file may be in use, because the kernel swaps blocks only if they still hold the same
     /// bytes. Returns false if some were written meanwhile, and so have stayed.

@@ -164,7 +164,7 @@ pub fn set_file_attributes(file: &impl AsFd, attributes: &fsxattr) -> nix::Resul
     unsafe { raw::set_file_attributes(raw_fd(file), attributes) }.map(drop)
 }
 
-/// Returns `target` the blocks that `source` has at the same offset, if both hold the same bytes
+/// Gives `target` the blocks that `source` has at the same offset, if both hold the same bytes
 /// there. Returns whether they did.
 pub fn deduplicate(
     source: &impl AsFd,

@@ -1,4 +1,4 @@
-//! Returns each call a span, one log line and its place in the metrics. It never sees a request's
+//! Gives each call a span, one log line and its place in the metrics. It never sees a request's
 //! body, and so never a secret.
 
 use std::task::{Context, Poll};

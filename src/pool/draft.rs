@@ -117,7 +117,7 @@ impl Draft<'_> {
         self.pool.ledger.admit(&self.record, data)
     }
 
-    /// Returns the image its length and, if it is thick, its blocks.
+    /// Gives the image its length and, if it is thick, its blocks.
     pub fn extend(&self) -> Result<()> {
         let provisioning = if self.record.is_sealed() {
             Provisioning::Thin

@@ -27,7 +27,7 @@ pub fn assert_still_writing(cluster: &Kubernetes, name: &str) {
         .exec(name, r#"before=$(wc -l </data/log); while [ "$(wc -l </data/log)" = "$before" ]; do sleep 0.05; done"#);
 }
 
-/// Returns a new claim a pod that stores the claim's name in it.
+/// Gives a new claim a pod that stores the claim's name in it.
 pub fn store(cluster: &Kubernetes, names: &[&str], node: &str) {
     cluster.create(
         names.iter().flat_map(|name| [claim(name, "bowline", "300Mi"), pod(name, name, node)]),

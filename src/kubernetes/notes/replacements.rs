@@ -1,4 +1,4 @@
-//! Returns a pinned volume that has moved a PV for its new node. A PV's node cannot change, so the
+//! Gives a pinned volume that has moved a PV for its new node. A PV's node cannot change, so the
 //! PV is deleted and made again under its name, and its claim binds to it again. A ConfigMap
 //! bridges the gap.
 

@@ -94,7 +94,7 @@ pub struct Offer {
     pub reading: Reading,
 }
 
-/// Returns chunks, or why there are no more.
+/// Gives chunks, or why there are no more.
 pub type Chunks = BoxStream<'static, Result<Chunk, String>>;
 
 /// An image on another node.
